@@ -1,0 +1,53 @@
+# Looks for the CUDA Toolkit and NCCL, and sets TROUPE_HAS_CUDA.
+
+set(TROUPE_HAS_CUDA OFF)
+if(TROUPE_CUDA STREQUAL "AUTO" OR TROUPE_CUDA)
+  find_package(CUDAToolkit 12.8 QUIET)
+  if(CUDAToolkit_FOUND)
+    find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} $ENV{NCCL_ROOT}/include)
+    find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR} $ENV{NCCL_ROOT}/lib)
+  endif()
+  if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
+    set(troupe_no_cuda "the CUDA Toolkit (12.8 or later) was not found")
+  elseif(NOT NCCL_INCLUDE_DIR OR NOT NCCL_LIBRARY)
+    set(troupe_no_cuda "NCCL was not found; install libnccl-dev, or set NCCL_ROOT")
+  else()
+    set(TROUPE_HAS_CUDA ON)
+  endif()
+  if(NOT TROUPE_HAS_CUDA AND NOT TROUPE_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "TROUPE_CUDA is on, but ${troupe_no_cuda}")
+  endif()
+else()
+  set(troupe_no_cuda "TROUPE_CUDA is off")
+endif()
+
+if(NOT TROUPE_HAS_CUDA)
+  message(STATUS "troupe: building host-only, because ${troupe_no_cuda}")
+  return()
+endif()
+
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  # `native` fails on a machine with no GPU.
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    OUTPUT_VARIABLE troupe_capabilities RESULT_VARIABLE troupe_status ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" troupe_capabilities "${troupe_capabilities}")
+  if(troupe_status EQUAL 0 AND troupe_capabilities)
+    list(REMOVE_DUPLICATES troupe_capabilities)
+    string(REPLACE "." "" CMAKE_CUDA_ARCHITECTURES "${troupe_capabilities}")
+  else()
+    set(CMAKE_CUDA_ARCHITECTURES 90)
+  endif()
+endif()
+if(NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+endif()
+# A static runtime here and a shared one in cuBLAS's users would be two runtimes in one process.
+set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
+enable_language(CUDA)
+if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)
+  # CMake 3.25.1 does not know how to ask nvcc for C++20.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
+message(STATUS
+  "troupe: building with CUDA ${CUDAToolkit_VERSION}, for architectures ${CMAKE_CUDA_ARCHITECTURES}")

@@ -1,0 +1,30 @@
+# The installed package, and CPack's .deb and .tar.gz.
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+
+set(troupe_config_dir ${CMAKE_INSTALL_LIBDIR}/cmake/troupe)
+install(TARGETS troupe EXPORT troupe INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(DIRECTORY include/troupe TYPE INCLUDE)
+install(EXPORT troupe NAMESPACE troupe:: FILE troupeConfig.cmake DESTINATION ${troupe_config_dir})
+# A program that is written against one version works with every later one.
+write_basic_package_version_file(troupeConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/troupeConfigVersion.cmake DESTINATION ${troupe_config_dir})
+install(FILES README.md TYPE DOC)
+install(DIRECTORY docs TYPE DOC)
+
+if(TROUPE_EXAMPLES)
+  set(troupe_programs train_mlp serve pipeline device_info speech_frames)
+  file(RELATIVE_PATH troupe_bin_to_lib /${CMAKE_INSTALL_BINDIR} /${CMAKE_INSTALL_LIBDIR})
+  set_target_properties(${troupe_programs} PROPERTIES INSTALL_RPATH $ORIGIN/${troupe_bin_to_lib})
+  install(TARGETS ${troupe_programs})
+endif()
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR DEB TGZ)
+  set(CPACK_PACKAGE_CONTACT "the troupe project")
+  set(CPACK_STRIP_FILES ON)
+  set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+  set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+  set(CPACK_PROJECT_CONFIG_FILE ${PROJECT_SOURCE_DIR}/cmake/Package.cmake)
+  include(CPack)
+endif()

@@ -1,0 +1,11 @@
+// How a collective combines its members' values.
+#pragma once
+
+#include <cstdint>
+
+namespace troupe {
+
+/// Integers wrap. `mean` needs a floating type. With a NaN, `min` and `max` give either value.
+enum class ReduceOp : std::uint8_t { sum, mean, min, max, product };
+
+}  // namespace troupe

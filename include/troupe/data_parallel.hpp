@@ -1,0 +1,115 @@
+// Training one model on many workers, each with its own part of every batch.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include <troupe/loader.hpp>
+
+namespace troupe {
+
+namespace detail {
+class Trainer;
+}
+
+/// As libtorch's, with weight decay added to the gradient.
+struct Sgd {
+  double momentum = 0.9;
+  double weight_decay = 0;
+};
+
+/// As libtorch's.
+struct AdamW {
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
+  double weight_decay = 0.01;
+};
+
+struct DataParallelOptions {
+  std::variant<Sgd, AdamW> optimizer{};
+  /// f32 or bf16: the type of the weights that the model sees. The master weights stay f32.
+  DType compute = DType::f32;
+  /// Scales the mean gradient down to this Euclidean norm, if it is longer.
+  std::optional<double> clip_norm{};
+  /// Gradients are reduced in buckets of at least this size, from the last parameter to the first.
+  std::size_t bucket_bytes = std::size_t{8} << 20;
+  /// Records the step once for each shape of batch. The model is then called only to record, so
+  /// turn this off if it waits for results, or sends other ops from step to step.
+  bool record = true;
+};
+
+struct Parameter {
+  std::string name;
+  /// Of any floating type, on any worker. The values of rank 0's process count.
+  Tensor initial;
+};
+
+/// What the model sees of one worker's copy, during the call. Parameters go by their position.
+class Replica {
+ public:
+  const Worker& worker() const;
+  /// In the compute type.
+  const Tensor& weight(std::size_t parameter) const;
+  /// In f32. Overwrite it with the gradient of the sum of the shard's losses, not of their mean.
+  /// The step throws if the model never asks for it, or does so after `ready`.
+  const Tensor& gradient(std::size_t parameter) const;
+  /// Says that the gradient is written, so it can be reduced while the backward pass goes on. Those
+  /// that are left out are reduced at the end.
+  void ready(std::size_t parameter) const;
+
+ private:
+  friend class detail::Trainer;
+  Replica(detail::Trainer& trainer, std::size_t member) : trainer_(&trainer), member_(member) {}
+
+  detail::Trainer* trainer_;
+  std::size_t member_;
+};
+
+/// Keeps a replica on each worker of a group, all bit for bit the same. One thread at a time may
+/// use it, and every process of the group makes the same calls.
+class DataParallel {
+ public:
+  /// The forward and backward pass on a shard that is not empty. Returns losses, which are summed.
+  using Model = std::function<Tensor(const Replica& replica, const Tensors& shard)>;
+
+  DataParallel(const Group& group, const std::vector<Parameter>& parameters, Model model,
+               const DataParallelOptions& options = {});
+  DataParallel(DataParallel&& other) noexcept;
+  DataParallel& operator=(DataParallel&& other) noexcept;
+  ~DataParallel();
+
+  const Group& group() const;
+
+  /// Keeps this batch's gradients for the next step, with no communication.
+  void accumulate(const Batch& batch);
+  /// Updates the weights by the mean gradient over this batch and the accumulated ones. If the
+  /// model throws, so does this, and the weights are unchanged.
+  void step(const Batch& batch, double rate);
+
+  /// The master weights on this process's first worker, or on another of its members. They are
+  /// views, which later steps change. Do not write them: use `restore`.
+  Tensors weights(std::size_t member = 0) const;
+  /// The mean loss of a sample, over the steps since the last call. NaN if there were none.
+  Future<double> take_loss();
+  /// After a failed step, lets training go on, from rank 0's state. See `Tensor::clear_error`.
+  ClearedError clear_error();
+
+  /// The weights, the optimiser's state and each rank's generator. It blocks, and throws between
+  /// `accumulate` and `step`.
+  NamedArrays state() const;
+  /// Takes what `state` gave, perhaps with another number of workers. If that does not fit the
+  /// parameters and the optimiser, in any process, it throws in all and changes nothing.
+  void restore(const NamedArrays& state);
+
+ private:
+  detail::Trainer& trainer() const;
+
+  std::unique_ptr<detail::Trainer> trainer_;
+};
+
+}  // namespace troupe

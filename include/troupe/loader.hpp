@@ -1,0 +1,59 @@
+// Cutting batches into shards, and feeding them from host memory.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include <troupe/collectives.hpp>
+
+namespace troupe {
+
+/// One shard for each of a group's workers in this process, in their order. A shard's tensors have
+/// one sample to a row, and may have none.
+using Batch = std::vector<Tensors>;
+
+/// Cuts the rows into parts that differ by at most one, by rank, and copies this process's parts to
+/// their workers. Every process passes the whole batch.
+Batch shard(const Group& group, const Tensors& whole);
+
+struct LoaderOptions {
+  /// Over all ranks. An epoch's last batch has what is left.
+  std::int64_t batch = 256;
+  bool shuffle = true;
+  /// With the epoch, it decides the order, whatever the number of workers.
+  std::uint64_t seed = 0;
+  /// How many batches are made ready ahead, and how far the caller may run ahead of the device.
+  int prefetch = 4;
+};
+
+/// A thread of its own gathers the next batches into pinned memory, and they go up on side stream 0
+/// while earlier ones are being worked on. One thread at a time may use it.
+class Loader {
+ public:
+  /// Each array has one row for each sample, and must not change. Every process passes the same.
+  Loader(const Group& group, std::vector<HostArray> arrays, const LoaderOptions& options = {});
+  Loader(Loader&& other) noexcept;
+  Loader& operator=(Loader&& other) noexcept;
+  ~Loader();
+
+  /// New tensors, one for each array. Epoch follows epoch without end.
+  Batch next();
+
+  /// The samples in one epoch.
+  std::int64_t size() const;
+  /// The samples given out so far, over all epochs and ranks.
+  std::int64_t position() const;
+  std::uint64_t seed() const;
+  /// With a seed, it also changes to the order of that.
+  void seek(std::int64_t position, std::optional<std::uint64_t> seed = std::nullopt);
+
+ private:
+  class State;
+  State& state() const;
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace troupe

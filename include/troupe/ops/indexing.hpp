@@ -1,0 +1,29 @@
+// Ops that move elements by index. Indices may have any integer type. One that is out of range
+// touches no memory: it fails the op's result, with `ErrorCode::bad_index`.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include <troupe/tensor.hpp>
+
+namespace troupe {
+
+/// out[i...] = table[indices[i...]]. With a pinned table, it fetches host rows in one launch.
+Tensor gather_rows(const Tensor& table, const Tensor& indices, const Into& out = {});
+/// table[indices[i...]] += rows[i...], the gradient of `gather_rows`. Repeated indices all count,
+/// and the result repeats exactly. If any index is bad, nothing is added. Returns `table`.
+Tensor scatter_add_rows_(const Tensor& table, const Tensor& indices, const Tensor& rows);
+/// Adds a last axis of `classes` zeros, with a 1 at each label. It has the type of `out`, or else
+/// f32.
+Tensor one_hot(const Tensor& labels, std::int64_t classes, const Into& out = {});
+/// Joins tensors of one type, whose shapes differ only along `axis`.
+Tensor concatenate(const std::vector<Tensor>& parts, int axis = 0, const Into& out = {});
+
+/// Splices speech frames: row i of the result is rows i - context to i + context of the matrix `x`,
+/// side by side, with the first and last rows repeated at the edges.
+Tensor expand_frames(const Tensor& x, std::int64_t context, const Into& out = {});
+/// Interleaves the `step` equal blocks of each row: out[i, j] = x[i, j / step + j % step * block].
+Tensor rearrange_frames(const Tensor& x, std::int64_t step, const Into& out = {});
+
+}  // namespace troupe

@@ -1,0 +1,73 @@
+// Layers, losses and updates for neural networks, in the floating types.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include <troupe/core/generator.hpp>
+#include <troupe/ops/elementwise.hpp>
+#include <troupe/tensor.hpp>
+
+namespace troupe {
+
+// These work along the last axis. For another, pass a `transpose` and transpose the result.
+
+Tensor softmax(const Tensor& x, const Into& out = {});
+Tensor log_softmax(const Tensor& x, const Into& out = {});
+
+/// From `error`, the loss's gradient with respect to the output, and that output, `y`.
+Tensor softmax_grad(const Tensor& error, const Tensor& y, const Into& out = {});
+Tensor log_softmax_grad(const Tensor& error, const Tensor& y, const Into& out = {});
+
+/// (x - mean) / sqrt(variance + epsilon) * gain + bias. Each of `gain` and `bias` is as long as the
+/// last axis, or undefined.
+Tensor layer_norm(const Tensor& x, const Tensor& gain = {}, const Tensor& bias = {},
+                  double epsilon = 1e-5, const Into& out = {});
+
+struct LayerNormGrad {
+  Tensor x, gain, bias;
+};
+
+/// The gradients of all three arguments of `layer_norm`, from its input.
+LayerNormGrad layer_norm_grad(const Tensor& error, const Tensor& x, const Tensor& gain = {},
+                              double epsilon = 1e-5, const Into& x_out = {},
+                              const Into& gain_out = {}, const Into& bias_out = {});
+
+struct Dropout {
+  Tensor y;
+  /// True where an element was kept.
+  Tensor mask;
+};
+
+/// Zeroes each element with probability `p`, and divides the rest by 1 - p. See `random_` for
+/// `generator`.
+Dropout dropout(const Tensor& x, double p, Generator* generator = nullptr, const Into& y = {},
+                const Into& mask = {});
+Tensor dropout_grad(const Tensor& error, const Tensor& mask, double p, const Into& out = {});
+
+struct CrossEntropyOptions {
+  /// Multiplies the gradient. For the mean over a batch, 1 / its size.
+  double scale = 1;
+  /// Rows with this label have no loss and no gradient.
+  std::optional<std::int64_t> ignore{};
+};
+
+struct CrossEntropy {
+  /// Of each row, not scaled. f32 for the half types.
+  Tensor loss;
+  /// With respect to the logits.
+  Tensor gradient;
+};
+
+/// Softmax cross-entropy, with its gradient. `labels` has an integer type and the shape of `logits`
+/// without its last axis. A label out of range fails both results.
+CrossEntropy cross_entropy(const Tensor& logits, const Tensor& labels,
+                           const CrossEntropyOptions& options = {}, const Into& loss = {},
+                           const Into& gradient = {});
+
+/// velocity = momentum velocity + gradient, then weights -= rate velocity, as in libtorch. For a
+/// rate that changes between the runs of a recorded program, pass a parameter of rank 0.
+void sgd_(const Tensor& weights, const Tensor& velocity, const Tensor& gradient, const Value& rate,
+          double momentum = 0);
+
+}  // namespace troupe

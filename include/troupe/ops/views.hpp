@@ -1,0 +1,30 @@
+// Views. They share their tensor's data, copy nothing and send no message.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include <troupe/tensor.hpp>
+
+namespace troupe {
+
+/// Positions `begin`, `begin + step`, ... before `end`. Throws unless 0 <= begin <= end <= size.
+Tensor slice(const Tensor& x, int axis, std::int64_t begin, std::int64_t end,
+             std::int64_t step = 1);
+/// One position, without that axis.
+Tensor select(const Tensor& x, int axis, std::int64_t index);
+/// One size may be -1, for whatever is left. Throws if the strides do not allow a view: it never
+/// copies, so a write to the result is never lost. `reshape(contiguous(x), ...)` always works.
+Tensor reshape(const Tensor& x, const Shape& shape);
+/// Axis i of the result is axis `axes[i]` of `x`.
+Tensor permute(const Tensor& x, const std::vector<int>& axes);
+/// Swaps two axes, by default the last two.
+Tensor transpose(const Tensor& x, int first = -2, int second = -1);
+/// By NumPy's rule. The result can be read, but not written.
+Tensor broadcast_to(const Tensor& x, const Shape& shape);
+/// Adds an axis of size 1, which becomes axis `axis` of the result.
+Tensor unsqueeze(const Tensor& x, int axis);
+/// All of the storage that `x` is a view of, padding included, as a vector.
+Tensor storage_view(const Tensor& x);
+
+}  // namespace troupe

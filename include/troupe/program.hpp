@@ -1,0 +1,71 @@
+// Recorded programs: call a function once, and run its ops many times for one message a worker.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <troupe/ops/elementwise.hpp>
+#include <troupe/tensor.hpp>
+
+namespace troupe {
+
+namespace detail {
+class ArenaState;
+class ProgramState;
+}  // namespace detail
+
+/// Memory for programs' temporaries. A cheap, thread-safe handle. Programs that share one need only
+/// as much as the largest does, and on each worker their runs take turns.
+class Arena {
+ public:
+  Arena();
+  /// Over all workers.
+  std::size_t bytes() const;
+
+ private:
+  friend class detail::ProgramState;
+  std::shared_ptr<detail::ArenaState> state_;
+};
+
+struct RecordOptions {
+  /// For error messages and the profile.
+  std::string name = "program";
+  /// By default, one of its own.
+  Arena arena{};
+};
+
+/// A cheap, thread-safe handle. It keeps the tensors that it uses alive.
+class Program {
+ public:
+  /// An empty program, which throws if it is run.
+  Program() = default;
+  explicit Program(std::shared_ptr<const detail::ProgramState> state) : state_(std::move(state)) {}
+
+  /// Sends the recorded ops, on the current stream, and is ordered as they would be. A failure in a
+  /// run, or in what it reads, may fail all that the run writes.
+  ///
+  /// `arguments` stand for the parameters in this run; with none, each stands for itself. A tensor
+  /// needs its parameter's shape, strides, type and worker. A number fills a parameter of at most
+  /// 1 MiB that the program only reads. An argument that is only read may overlap anything, and is
+  /// read as it was before the run.
+  void run(const std::vector<Value>& arguments = {}) const;
+
+ private:
+  std::shared_ptr<const detail::ProgramState> state_;
+};
+
+/// Calls `function`, and records the ops that this thread sends meanwhile instead of running them.
+/// Other threads are not affected. Uploads, downloads, waits, events and barriers throw.
+///
+/// A tensor that the function makes is a temporary if its last handle is gone when the function
+/// returns. Otherwise it is a result, which every run writes anew. Views of a parameter follow it.
+Program record(const std::vector<Tensor>& parameters, const std::function<void()>& function,
+               const RecordOptions& options = {});
+inline Program record(const std::function<void()>& function, const RecordOptions& options = {}) {
+  return record({}, function, options);
+}
+
+}  // namespace troupe

@@ -1,0 +1,119 @@
+// Answering many threads' requests, in batches that form by themselves.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <stop_token>
+#include <string>
+#include <vector>
+
+#include <troupe/collectives.hpp>
+
+namespace troupe {
+
+using HostArrays = std::vector<HostArray>;
+
+/// One input of a model. A request has the shape [rows, row...].
+struct ServerInput {
+  Shape row{};
+  DType dtype = DType::f32;
+};
+
+enum class WhenFull : std::uint8_t { block, refuse };
+
+struct ServerOptions {
+  /// For error messages and the metrics.
+  std::string name = "server";
+  /// In rows. It is also the most that one request may have.
+  std::int64_t max_batch = 256;
+  /// How long a request may wait for company although a worker is idle.
+  std::chrono::duration<double> delay{0};
+  /// The bound of the queue. A larger request passes alone.
+  std::int64_t queue_rows = 8192;
+  WhenFull when_full = WhenFull::block;
+  /// For replicas of several workers: by weight, the rank that holds it. By default, rank 0.
+  std::vector<int> weight_ranks{};
+};
+
+struct RequestOptions {
+  /// If it has not started by then, it fails with `ErrorCode::timeout`.
+  std::optional<std::chrono::steady_clock::time_point> deadline{};
+  /// Higher ones go first.
+  int priority = 0;
+  /// If a stop is requested before it has started, it fails with `ErrorCode::cancelled`.
+  std::stop_token cancel{};
+};
+
+struct ServerStats {
+  std::string name{};
+  /// Requests since the start. Each that is accepted ends in one of the four that follow.
+  std::uint64_t accepted = 0;
+  std::uint64_t succeeded = 0, failed = 0, expired = 0, cancelled = 0;
+  /// Turned away because the queue was full.
+  std::uint64_t refused = 0;
+  std::int64_t queued_rows = 0;
+  /// The number of batches by the size that they ran at, and the rows that they held.
+  std::map<std::int64_t, std::uint64_t> batches{};
+  std::uint64_t batched_rows = 0;
+  /// From `submit` to the answer, for those that succeeded. Percentiles are good to about 5%.
+  double p50_seconds = 0, p90_seconds = 0, p99_seconds = 0, total_seconds = 0;
+  /// By replica, why it has failed.
+  std::vector<std::optional<Error>> failures{};
+  /// It takes requests, and no replica has failed.
+  bool healthy = true;
+};
+
+/// In Prometheus's text format. Several servers need different names.
+std::string to_prometheus(const std::vector<ServerStats>& servers);
+
+/// Any thread may call it. An idle replica starts a request at once, and those that queue behind
+/// busy ones go together. On a GPU, a replica may wait a moment after a batch for its clients to
+/// ask again. Batches run on side streams 4 to 7.
+class Server {
+ public:
+  /// It is called only to be recorded, a few times for each size of batch, with the inputs on the
+  /// replica's first worker. Each output has one row for each of theirs, and depends on no other.
+  using Model = std::function<Tensors(const Tensors& weights, const Tensors& inputs)>;
+
+  /// Each replica is a worker or a group of this process, and gets a copy of the weights. It blocks
+  /// until all have run each size once.
+  Server(const std::vector<Group>& replicas, std::vector<ServerInput> inputs,
+         const Tensors& weights, const Model& model, ServerOptions options = {});
+  /// A replica on each worker of a vector. As a template, it leaves a list in braces to the other.
+  template <std::same_as<Worker> W>
+  Server(const std::vector<W>& workers, std::vector<ServerInput> inputs, const Tensors& weights,
+         const Model& model, ServerOptions options = {})
+      : Server(std::vector<Group>(workers.begin(), workers.end()), std::move(inputs), weights,
+               model, std::move(options)) {}
+  Server(Server&& other) noexcept;
+  Server& operator=(Server&& other) noexcept;
+  /// Calls `drain`.
+  ~Server();
+
+  /// Gives one array for each of the model's outputs. Leave the inputs' values alone until then.
+  /// For a callback, use `Future::then`. It throws if the request is malformed, if a full queue
+  /// refuses it, and if the server has stopped or lost every replica.
+  Future<HostArrays> submit(HostArrays inputs, const RequestOptions& options = {}) const;
+
+  /// A request sees the old weights or the new ones, and one that is submitted after this returns
+  /// sees the new. If they do not fit, or have failed, it throws and the old ones stay.
+  void swap_weights(const Tensors& weights) const;
+
+  /// Both refuse later requests, and block until all have ended. `stop` fails those in the queue.
+  void drain() const;
+  void stop() const;
+
+  ServerStats stats() const;
+
+ private:
+  class State;
+  State& state() const;
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace troupe

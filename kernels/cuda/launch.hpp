@@ -1,0 +1,57 @@
+// The entry points of the CUDA kernels. Each enqueues on the given stream and returns.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include <cuda_runtime_api.h>
+
+#include "core/fused.hpp"
+#include "core/op.hpp"
+#include "kernels/map_plan.hpp"
+
+namespace troupe::detail::kernels {
+
+struct Grid {
+  unsigned blocks;
+  int threads;
+  std::size_t shared_bytes = 0;
+  /// The kernel is a `cudaKernel_t`, rather than a function of this library.
+  bool compiled = false;
+};
+
+/// Where kernels run: a stream, or a graph that is being built or revised.
+class Queue {
+ public:
+  virtual void launch(const void* kernel, Grid grid, void** arguments) = 0;
+  /// For a library's own launches. Null while a graph is revised, when those stay as they are.
+  virtual cudaStream_t stream() const = 0;
+  virtual int sm_count() const = 0;
+  /// The stream's scratch space, at least this large. A second call may move it.
+  virtual std::byte* scratch(std::size_t bytes) = 0;
+
+ protected:
+  ~Queue() = default;
+};
+
+void launch_map(Queue& queue, const MapPlan& plan);
+/// These take the plans that they are fast for, and return false for the rest.
+bool try_vector_map(Queue& queue, const MapPlan& plan);
+bool try_transpose(Queue& queue, const MapPlan& copy);
+bool try_vector_combine(Queue& queue, const op::Combine& combine, std::span<const View> views);
+bool try_kernel_copy(Queue& queue, const View& to, const View& from, std::size_t bytes);
+
+void launch_fused(Queue& queue, const op::Fused& fused, const FusedPlan& plan);
+bool try_vector_fused(Queue& queue, const op::Fused& fused, const FusedPlan& plan);
+
+void launch_reduce(Queue& queue, const op::Reduce& reduce, std::span<const View> views);
+void launch_softmax(Queue& queue, const op::Softmax& softmax, std::span<const View> views);
+struct SortItem;
+/// Scratch space for `count` items, with the room that sorting them takes behind it.
+SortItem* sort_space(Queue& queue, Index count);
+void launch_sort(Queue& queue, SortItem* items, Index count);
+
+/// Any op that has no kernel of its own above, products aside.
+void launch_portable(Queue& queue, const Op& op, std::span<const View> views, Flag* flag);
+
+}  // namespace troupe::detail::kernels

@@ -1,0 +1,219 @@
+// Softmax that reads each row once, from registers or shared memory, or twice if it fits neither.
+#include "kernels/cuda/common.cuh"
+#include "kernels/portable/softmax.hpp"
+
+namespace troupe::detail::kernels {
+namespace {
+
+// The hardware's exponential. Its argument is never positive here, where it is good to a few units
+// in the last place for every result large enough to matter in the row.
+__device__ __forceinline__ float exponential(float x) { return __expf(x); }
+__device__ __forceinline__ double exponential(double x) { return exp(x); }
+
+// A thread holds a row in its registers. It has at most `Width` elements, and at most `Spare`
+// fewer.
+template <class T, int Width, int Spare>
+__global__ void __launch_bounds__(ShortRows::threads)
+    softmax_short_rows(const __grid_constant__ SoftmaxRow<T> job, int rows_per_block) {
+  follow_predecessor();
+  using W = Wide<T>;
+  __shared__ __align__(16) std::array<T, ShortRows::tile_bytes / sizeof(T)> tile;
+  const int columns = static_cast<int>(job.in.columns);
+  const Index top = Index{blockIdx.x} * rows_per_block;
+  const int rows = static_cast<int>(lesser_of<Index>(rows_per_block, job.in.count - top));
+  ShortRows::copy(tile.data(), job.in[top], rows * columns);
+  __syncthreads();
+  for (int row = static_cast<int>(threadIdx.x); row < rows; row += ShortRows::threads) {
+    T* x = &tile[row * columns];
+    // The last few may lie past the row. As -inf, they change neither its peak nor its sum.
+    std::array<W, Width> values;
+    W peak = least<W>();
+#pragma unroll
+    for (int j = 0; j < Width; ++j) {
+      values[j] = j < Width - Spare || j < columns ? widen(x[j]) : least<W>();
+      peak = fmax(peak, values[j]);
+    }
+    W sum = 0;
+#pragma unroll
+    for (W& value : values) {
+      const W power = exponential(value - peak);
+      sum += power;
+      value = job.log ? value - peak : power;
+    }
+    const W scale = job.log ? 1 : 1 / sum;
+    const W shift = job.log ? log(sum) : 0;
+#pragma unroll
+    for (int j = 0; j < Width; j += 2) {
+      const Pack<T, 2> pair = narrow_pack<T>(
+          Pack<W, 2>{{fma(values[j], scale, -shift), fma(values[j + 1], scale, -shift)}});
+      if (j < Width - Spare || j < columns) x[j] = pair.at[0];
+      if (j + 1 < Width - Spare || j + 1 < columns) x[j + 1] = pair.at[1];
+    }
+  }
+  __syncthreads();
+  ShortRows::copy(job.out[top], tile.data(), rows * columns);
+}
+
+template <int N>
+constexpr int packs_per_thread = N == 1 ? 8 : 4;
+
+enum class Pass : std::uint8_t {
+  whole,    // The part is the whole row.
+  measure,  // Store the part's totals.
+  finish,   // Write the part, given the row's totals.
+};
+
+// What to subtract before exponentiating. A part that is all -inf must sum to 0, not to NaN.
+template <class W>
+__device__ __forceinline__ W shift_for(W peak) {
+  return peak == least<W>() ? W{0} : peak;
+}
+
+// A team holds one part of one row in its registers.
+template <class T, int N, Pass Which, bool Log, int Packs = packs_per_thread<N>>
+__global__ void __launch_bounds__(max_block_threads)
+    softmax_parts(const __grid_constant__ SoftmaxRow<T> job, SoftmaxTotals<Wide<T>>* totals,
+                  Index parts, int team_size) {
+  using W = Wide<T>;
+  constexpr int packs = Packs;
+  const Team team(team_size);
+  // The last pass goes backwards, to start with what the first one left in the cache.
+  const Index index =
+      Which == Pass::finish ? (job.in.count * parts) - 1 - team.index() : team.index();
+  const Index row = Which == Pass::whole ? index : index / parts;
+  const int step = team.size * N;
+  const Index first = ((index - row * parts) * step * packs) + (team.lane * N);
+  const int left = static_cast<int>(lesser_of<Index>(job.in.columns - first, step * packs));
+
+  const T* in = job.in[row] + first;
+  T* out = job.out[row] + first;
+  follow_predecessor();
+  if (row >= job.in.count) return;
+  std::array<Pack<T, N>, packs> raw;
+#pragma unroll
+  for (int i = 0; i < packs; ++i) {
+#pragma unroll
+    for (T& element : raw[i].at) element = narrow<T>(least<W>());
+    if (i * step < left) raw[i] = load_pack<N>(in + (i * step));
+  }
+  std::array<W, packs * N> x;
+#pragma unroll
+  for (int j = 0; j < packs * N; ++j) x[j] = widen(raw[j / N].at[j % N]);
+
+  W peak = least<W>();
+  if constexpr (Which == Pass::finish) {
+    peak = totals[row * parts].peak;
+  } else {
+#pragma unroll
+    for (const W value : x) peak = fmax(peak, value);
+    peak = team.reduce(peak, [](W a, W b) { return fmax(a, b); });
+  }
+  const W shift = Which == Pass::measure ? shift_for(peak) : peak;
+  W sum = 0;
+#pragma unroll
+  for (W& value : x) {
+    const W power = exponential(value - shift);
+    sum += power;
+    value = Log ? value - shift : power;
+  }
+  sum = Which == Pass::finish ? totals[row * parts].sum : team.sum(sum);
+
+  if constexpr (Which == Pass::measure) {
+    if (team.lane == 0) totals[index] = {peak, sum};
+  } else {
+    const W last = Log ? log(sum) : 1 / sum;
+#pragma unroll
+    for (int i = 0; i < packs; ++i) {
+      Pack<W, N> result;
+#pragma unroll
+      for (int j = 0; j < N; ++j) {
+        result.at[j] = Log ? x[(i * N) + j] - last : x[(i * N) + j] * last;
+      }
+      if (i * step < left) write_pack(out + (i * step), narrow_pack<T>(result));
+    }
+  }
+}
+
+// A block merges one row's totals into the first of them.
+template <class W>
+__global__ void __launch_bounds__(block_threads)
+    merge_totals(SoftmaxTotals<W>* totals, Index parts) {
+  follow_predecessor();
+  const Team team(block_threads);
+  totals += team.index() * parts;
+  W peak = least<W>();
+  for (Index i = team.lane; i < parts; i += team.size) peak = fmax(peak, totals[i].peak);
+  peak = team.max(peak);
+  W sum = 0;
+  for (Index i = team.lane; i < parts; i += team.size) {
+    sum += totals[i].sum * exp(totals[i].peak - peak);
+  }
+  sum = team.sum(sum);
+  if (team.lane == 0) totals[0] = {peak, sum};
+}
+
+template <class T, int N, bool Log>
+void launch_parts(Queue& queue, const SoftmaxRow<T>& job) {
+  using Totals = SoftmaxTotals<Wide<T>>;
+  const Index threads = divide_up(job.in.columns, Index{N} * packs_per_thread<N>);
+  const Index rows = job.in.count;
+  if (job.in.columns <= N * warp_threads && rows <= 8 * queue.sm_count()) {
+    // With so little work, the time is that of one thread, which should do little.
+    const int team = power_of_two(divide_up(job.in.columns, N), 4, warp_threads);
+    launch_kernel(queue, softmax_parts<T, N, Pass::whole, Log, 1>, Team::grid_for(rows, team), job,
+                  nullptr, 1, team);
+    return;
+  }
+  if (threads <= max_block_threads) {
+    const int team = power_of_two(threads, 4, max_block_threads);
+    launch_kernel(queue, softmax_parts<T, N, Pass::whole, Log>, Team::grid_for(rows, team), job,
+                  nullptr, 1, team);
+    return;
+  }
+  const Index parts = divide_up(threads, block_threads);
+  const auto blocks = static_cast<unsigned>(rows * parts);
+  auto* totals = reinterpret_cast<Totals*>(queue.scratch(blocks * sizeof(Totals)));
+  launch_kernel(queue, softmax_parts<T, N, Pass::measure, false>, {blocks, block_threads}, job,
+                totals, parts, block_threads);
+  launch_kernel(queue, merge_totals<Wide<T>>, {static_cast<unsigned>(rows), block_threads}, totals,
+                parts);
+  launch_kernel(queue, softmax_parts<T, N, Pass::finish, Log>, {blocks, block_threads}, job, totals,
+                parts, block_threads);
+}
+
+template <class T>
+void launch(Queue& queue, const SoftmaxRow<T>& job) {
+  constexpr int n = pack_size<T>;
+  constexpr DType type = dtype_of<T>;
+  const auto is_short = [](const Rows<T>& rows) {
+    return ShortRows::fit(rows.data, type, rows.columns, rows.stride);
+  };
+  const auto packs = [](const Rows<T>& rows) {
+    return rows.columns % n == 0 && packs_align(rows.data, type, rows.stride, n);
+  };
+  if (is_short(job.in) && is_short(job.out)) {
+    const int rows =
+        ShortRows::rows_per_block(type, job.in.count, job.in.columns, queue.sm_count());
+    const Index columns = job.in.columns;
+    const auto kernel = columns <= 4    ? softmax_short_rows<T, 4, 3>
+                        : columns <= 8  ? softmax_short_rows<T, 8, 3>
+                        : columns <= 12 ? softmax_short_rows<T, 12, 3>
+                        : columns <= 20 ? softmax_short_rows<T, 20, 7>
+                                        : softmax_short_rows<T, ShortRows::max_columns, 11>;
+    launch_kernel(queue, kernel, {blocks_for(job.in.count, rows), ShortRows::threads}, job, rows);
+  } else if (packs(job.in) && packs(job.out)) {
+    (job.log ? launch_parts<T, n, true> : launch_parts<T, n, false>)(queue, job);
+  } else {
+    (job.log ? launch_parts<T, 1, true> : launch_parts<T, 1, false>)(queue, job);
+  }
+}
+
+}  // namespace
+
+void launch_softmax(Queue& queue, const op::Softmax& softmax, std::span<const View> views) {
+  with_floating(views[0].type, [&]<class T>(T) {
+    launch(queue, SoftmaxRow<T>{Rows<T>(views[0]), Rows<T>(views[1]), softmax.log});
+  });
+}
+
+}  // namespace troupe::detail::kernels

@@ -1,0 +1,10 @@
+// Every portable kernel.
+#pragma once
+
+#include "kernels/portable/arange.hpp"
+#include "kernels/portable/combine.hpp"
+#include "kernels/portable/indexing.hpp"
+#include "kernels/portable/layer_norm.hpp"
+#include "kernels/portable/random.hpp"
+#include "kernels/portable/softmax.hpp"
+#include "kernels/portable/top_k.hpp"

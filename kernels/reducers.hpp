@@ -1,0 +1,96 @@
+// How partial results of a reduction start, merge and end, shared by both back ends.
+#pragma once
+
+#include <span>
+
+#include "core/op.hpp"
+#include "kernels/numeric.hpp"
+
+namespace troupe::detail::kernels {
+
+/// The sizes, strides and addresses of an `op::Reduce`.
+struct ReducePlan {
+  ReducePlan(const op::Reduce& reduce, std::span<const View> views)
+      : kind(reduce.kind),
+        in(views.back().data),
+        type(views.back().type),
+        outer(views.back().size(0)),
+        length(views.back().size(1)),
+        inner(views.back().size(2)),
+        outer_stride(views.back().stride(0)),
+        step(views.back().stride(1)),
+        values(reduce.values ? views[0].data : nullptr),
+        values_type(views[0].type),
+        positions(reduce.positions ? views[reduce.values ? 1 : 0].as<Index>() : nullptr) {}
+
+  bool seeks_extreme() const { return kind == op::Reduction::min || kind == op::Reduction::max; }
+
+  op::Reduction kind;
+  const void* in;
+  DType type;
+  Index outer, length, inner;
+  Index outer_stride, step;
+  void* values;
+  DType values_type;
+  Index* positions;
+};
+
+/// Sum, mean and norm, accumulated in W.
+template <class W>
+struct SumReducer {
+  using State = W;
+  ReducePlan plan;
+
+  TROUPE_SHARED State start() const { return 0; }
+  TROUPE_SHARED State merge(State a, State b) const { return plus(a, b); }
+  /// Takes in the next element along the axis.
+  TROUPE_SHARED void add(State& state, W x, Index /*position*/) const {
+    state = plus(state, plan.kind == op::Reduction::norm ? times(x, x) : x);
+  }
+  TROUPE_SHARED void finish(State state, Index at) const {
+    if constexpr (std::is_floating_point_v<W>) {
+      if (plan.kind == op::Reduction::mean) state /= static_cast<W>(plan.length);
+      if (plan.kind == op::Reduction::norm) state = std::sqrt(state);
+    }
+    if (plan.values != nullptr) store(plan.values, plan.values_type, at, state);
+  }
+};
+
+/// Min and max with their positions. NaN beats every number, and ties go to the lowest position.
+template <class W>
+struct ExtremeReducer {
+  struct State {
+    W key;
+    Index position;
+  };
+  static constexpr Index nowhere = std::numeric_limits<Index>::max();
+  ReducePlan plan;
+
+  /// Reverses the order for min, so that both look for the greatest key. Its own inverse.
+  TROUPE_SHARED W key(W x) const {
+    if constexpr (std::is_integral_v<W>) {
+      return plan.kind == op::Reduction::min ? ~x : x;
+    } else {
+      return x * (plan.kind == op::Reduction::min ? W{-1} : W{1});
+    }
+  }
+  static TROUPE_SHARED bool beats(W a, W b) { return !(a <= b) && !is_nan(b); }
+
+  TROUPE_SHARED State start() const { return {least<W>(), nowhere}; }
+  TROUPE_SHARED State merge(State a, State b) const {
+    return beats(b.key, a.key) || (!beats(a.key, b.key) && b.position < a.position) ? b : a;
+  }
+  /// Positions must rise from call to call.
+  TROUPE_SHARED void add(State& state, W x, Index position) const {
+    if (beats(key(x), state.key)) state = {key(x), position};
+  }
+  TROUPE_SHARED void finish(State state, Index at) const {
+    if (plan.values != nullptr) store(plan.values, plan.values_type, at, key(state.key));
+    // If nothing beat the start, every element equals it, and the first one wins.
+    if (plan.positions != nullptr) {
+      plan.positions[at] = state.position == nowhere ? 0 : state.position;
+    }
+  }
+};
+
+}  // namespace troupe::detail::kernels

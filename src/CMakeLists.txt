@@ -1,0 +1,57 @@
+file(GLOB sources CONFIGURE_DEPENDS
+  core/*.cpp schedule/*.cpp device/host/*.cpp actors/*.cpp actors/errands/*.cpp actors/job/*.cpp
+  api/*.cpp train/*.cpp pipeline/*.cpp serve/*.cpp io/*.cpp ${PROJECT_SOURCE_DIR}/kernels/*.cpp)
+
+# The tests link these directly, since the library exports only the public API.
+add_library(troupe_objects OBJECT ${sources}
+  device/checker.cpp device/device.cpp device/mail.cpp device/platform.cpp)
+troupe_target_options(troupe_objects)
+set_target_properties(troupe_objects PROPERTIES POSITION_INDEPENDENT_CODE ON VISIBILITY_INLINES_HIDDEN ON)
+target_include_directories(troupe_objects PUBLIC ${PROJECT_SOURCE_DIR}/include . ${PROJECT_SOURCE_DIR})
+target_include_directories(troupe_objects SYSTEM PUBLIC
+  ${CAF_INCLUDE_DIR} ${CONCURRENTQUEUE_INCLUDE_DIR} ${CBLAS_INCLUDE_DIR} ${JSON_INCLUDE_DIR} ${DLPACK_INCLUDE_DIR})
+target_link_libraries(troupe_objects PUBLIC ${CAF_LIBRARY} ${CBLAS_LIBRARY} fmt::fmt Threads::Threads)
+# With contraction, a formula could round differently from one kernel to the next.
+target_compile_options(troupe_objects PRIVATE
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-semantic-interposition>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false>")
+
+if(TROUPE_HAS_MPI)
+  target_sources(troupe_objects PRIVATE device/mpi.cpp)
+  target_link_libraries(troupe_objects PUBLIC MPI::MPI_CXX)
+else()
+  target_sources(troupe_objects PRIVATE device/no_mpi.cpp)
+endif()
+
+if(TROUPE_HAS_CUDA)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS device/cuda/*.cpp ${PROJECT_SOURCE_DIR}/kernels/cuda/*.cu)
+  target_sources(troupe_objects PRIVATE ${cuda_sources})
+  troupe_embed(${CMAKE_CURRENT_BINARY_DIR}/generated/embedded_files.hpp kernels/arithmetic.hpp
+    kernels/formulas.hpp kernels/cuda/compiled_job.hpp kernels/cuda/compiled.cuh)
+  target_include_directories(troupe_objects SYSTEM PRIVATE
+    ${NCCL_INCLUDE_DIR} ${CMAKE_CURRENT_BINARY_DIR}/generated)
+  target_link_libraries(troupe_objects PUBLIC
+    CUDA::cudart CUDA::cublas CUDA::cublasLt CUDA::nvrtc ${NCCL_LIBRARY} ${CMAKE_DL_LIBS})
+else()
+  target_sources(troupe_objects PRIVATE device/no_cuda.cpp)
+endif()
+
+troupe_compile_by_folder(troupe_objects)
+# The loops above the kernels run over a handful of axes, where vectorising costs more than it saves.
+foreach(folder core api train pipeline io job)
+  set_source_files_properties(
+    ${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/troupe_objects.dir/Unity/unity_UnifiedSource_${folder}_cxx.cxx
+    PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
+endforeach()
+
+add_library(troupe SHARED)
+add_library(troupe::troupe ALIAS troupe)
+target_link_libraries(troupe PRIVATE $<BUILD_INTERFACE:troupe_objects>)
+target_compile_features(troupe INTERFACE cxx_std_20)
+target_include_directories(troupe INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+set_target_properties(troupe PROPERTIES
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+  LINKER_LANGUAGE CXX LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map INSTALL_RPATH_USE_LINK_PATH ON)
+# Calls within the library are direct, which is a good part of the cost of sending an op.
+target_link_options(troupe PRIVATE
+  LINKER:-Bsymbolic-functions LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -1,0 +1,64 @@
+// What a runtime's workers and handles share. It lives on after the runtime while handles remain.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "actors/courier.hpp"
+#include "actors/inbox.hpp"
+#include "actors/job/job.hpp"
+#include "actors/launch_gate.hpp"
+#include "actors/pulse.hpp"
+#include "actors/signal.hpp"
+#include "actors/trace_file.hpp"
+#include "device/platform.hpp"
+
+namespace troupe::detail {
+
+class Commons {
+ public:
+  /// Throws if the options cannot be met.
+  explicit Commons(Options chosen);
+
+  Inbox& inbox(int worker) { return *inboxes_[worker]; }
+  Pulse& pulse(int worker) { return pulses_[worker]; }
+  /// Tells the user and the other workers, unless the worker had failed already.
+  void note_failure(int worker, const Error& error);
+  /// Frees it with the last handle, since until then the host may have its address.
+  void inherit_pinned(std::byte* data);
+  /// `workers` must rise.
+  void send_to_all(std::span<const int> workers, const Command& command);
+  /// For a command that starts with a collective across processes. `make` gives its errand, once
+  /// the processes have agreed. With `wait`, it blocks until the command has been sent.
+  void send_agreed(const Proposal& proposal, std::span<const int> workers, Command command,
+                   std::function<std::shared_ptr<Errand>(const TurnPtr&)> make, bool wait = true);
+  void close();
+  /// Lets go of the users' functions in `options`, which may hold handles and so this object.
+  void forget_hooks();
+
+  SignalPtr make_signal(int parts = 1) const {
+    return std::make_shared<Signal>(courier, spin, parts);
+  }
+  FailurePtr make_failure(Error error) const;
+
+  Options options;
+  Roster roster;
+  const Platform& platform = roster.platform;
+  const SpinPolicy spin;
+  const std::shared_ptr<Courier> courier;
+  LaunchGate gate;
+  Job job;
+  /// Null unless tracing is on.
+  const std::unique_ptr<TraceFile> trace;
+  /// A stream has stalled for good. Its work may yet touch any worker's memory, so none is freed.
+  std::atomic<bool> stranded{false};
+
+ private:
+  std::vector<std::unique_ptr<Inbox>> inboxes_;
+  std::vector<Pulse> pulses_;
+  std::mutex inherited_mutex_;
+  std::vector<std::shared_ptr<void>> inherited_;
+};
+
+}  // namespace troupe::detail

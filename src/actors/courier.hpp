@@ -1,0 +1,46 @@
+// Carries users' callbacks off the worker threads.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+
+#include <troupe/core/error.hpp>
+
+namespace troupe::detail {
+
+class Courier {
+ public:
+  using Task = std::function<void()>;
+
+  Courier(std::function<void(const Error&)> handler, std::size_t backlog_limit)
+      : handler_(std::move(handler)), backlog_limit_(backlog_limit) {}
+
+  /// Blocks a client while too many tasks are waiting. The runtime's own threads never wait.
+  void wait_for_room();
+
+  /// Runs `task` on the courier's thread, or here and now if the runtime has stopped.
+  void post(Task task);
+  /// Posts a call of the handler for unobserved errors.
+  void report(const Error& error);
+
+  /// `wake` must make the courier's thread call `deliver`.
+  void attach(std::function<void()> wake);
+  void deliver();
+  /// Delivers what is left.
+  void detach();
+
+ private:
+  void run(const Task& task) noexcept;
+  void handle(const Error& error) const noexcept;
+
+  std::function<void(const Error&)> handler_;
+  std::size_t backlog_limit_;
+  std::mutex mutex_;
+  std::condition_variable room_;
+  std::deque<Task> tasks_;
+  std::function<void()> wake_;
+};
+
+}  // namespace troupe::detail

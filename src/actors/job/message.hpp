@@ -1,0 +1,39 @@
+// What the processes of a job say to each other.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <troupe/core/error.hpp>
+
+namespace troupe::detail {
+
+struct Message {
+  enum class Kind : std::uint8_t {
+    hello,     ///< At the start: `number` is the round, and `text` and `list` the answer.
+    proposal,  ///< To process 0: `call`, with a `Proposal` in `key`, `text` and `list`.
+    ruling,    ///< From process 0: `call` is collective `number`, unless there is an `error`.
+    report,    ///< Ready to launch collective `number`, or not. `text` may be a communicator's id.
+    letter,    ///< `Mail`, under `key`.
+    leaving,   ///< To process 0: no more calls will come.
+    goodbye,   ///< All work here has ended.
+    failure,   ///< The job is lost, for this `error`.
+  };
+
+  std::vector<std::byte> encode() const;
+  /// Throws if the bytes are not a message of this version.
+  static Message decode(const std::vector<std::byte>& bytes);
+
+  Kind kind = Kind::hello;
+  int from = 0;
+  std::uint64_t call = 0;
+  std::uint64_t number = 0;
+  std::string key{};
+  std::string text{};
+  std::vector<int> list{};
+  std::optional<Error> error{};
+};
+
+}  // namespace troupe::detail

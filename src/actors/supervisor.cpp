@@ -1,0 +1,227 @@
+// The actors, and the only file that uses CAF.
+//
+// Messages are bare atoms. A worker goes: start -> ready, any number of wake and tick, drained,
+// dismiss -> down. No worker is dismissed until all have drained, since until then one may still be
+// using another's events and buffers.
+#include "actors/supervisor.hpp"
+
+#include <future>
+
+#include <caf/actor_system.hpp>
+#include <caf/actor_system_config.hpp>
+#include <caf/event_based_actor.hpp>
+#include <caf/scoped_actor.hpp>
+#include <caf/send.hpp>
+#include <fmt/core.h>
+#include <pthread.h>
+
+#include "actors/worker_loop.hpp"
+
+namespace troupe::detail {
+namespace {
+
+using Start = caf::atom_constant<caf::atom("start")>;
+using Ready = caf::atom_constant<caf::atom("ready")>;
+using Wake = caf::atom_constant<caf::atom("wake")>;
+using Tick = caf::atom_constant<caf::atom("tick")>;
+using Drained = caf::atom_constant<caf::atom("drained")>;
+using Dismiss = caf::atom_constant<caf::atom("dismiss")>;
+
+/// A worker actor's state. CAF constructs and destroys actors on other threads than the one that
+/// runs them, so the loop, which owns the device, is made and destroyed in handlers.
+class WorkerState {
+ public:
+  WorkerState(Commons& commons, int index) : commons_(commons), index_(index) {}
+
+  caf::behavior behave(caf::event_based_actor* self, const caf::actor& supervisor) {
+    return {
+        [this, self, supervisor](Start) {
+          start();
+          self->send(supervisor, Ready::value);
+        },
+        [this, self, supervisor](Wake) { run(self, supervisor); },
+        [this, self, supervisor](Tick) {
+          ticking_ = false;
+          run(self, supervisor);
+        },
+        [this, self](Dismiss) {
+          const RoleScope role(Role::worker, *commons_.courier);
+          if (commons_.stranded) std::ignore = loop_.release();
+          loop_.reset();
+          self->quit();
+        },
+    };
+  }
+
+  /// Why the worker could not start.
+  std::exception_ptr error() const { return error_; }
+
+ private:
+  void start() {
+    pthread_setname_np(pthread_self(), fmt::format("troupe.w{}", index_).c_str());
+    const RoleScope role(Role::worker, *commons_.courier);
+    try {
+      loop_ = std::make_unique<WorkerLoop>(commons_, index_);
+    } catch (...) {
+      error_ = std::make_exception_ptr(
+          current_error(fmt::format("Runtime: worker {} cannot start", index_), ErrorCode::device));
+    }
+  }
+
+  void run(caf::event_based_actor* self, const caf::actor& supervisor) {
+    if (drained_) return;
+    const RoleScope role(Role::worker, *commons_.courier);
+    const WorkerLoop::Pause pause = loop_ ? loop_->run() : WorkerLoop::Pause{.drained = true};
+    // The actor system cannot end while a timer is pending, so the last tick reports instead.
+    if (pause.drained && !ticking_) {
+      drained_ = true;
+      self->send(supervisor, Drained::value);
+    } else if (pause.timer == Clock::duration::zero()) {
+      self->send(self, Wake::value);
+    } else if (pause.timer && !std::exchange(ticking_, true)) {
+      self->delayed_send(self, std::chrono::duration_cast<std::chrono::microseconds>(*pause.timer),
+                         Tick::value);
+    }
+  }
+
+  Commons& commons_;
+  int index_;
+  std::unique_ptr<WorkerLoop> loop_;
+  std::exception_ptr error_;
+  bool ticking_ = false;
+  bool drained_ = false;
+};
+
+caf::behavior courier_behavior(caf::event_based_actor* self, Courier* courier) {
+  return {
+      [courier](Wake) {
+        const RoleScope role(Role::courier, *courier);
+        courier->deliver();
+      },
+      [self, courier](Dismiss) {
+        const RoleScope role(Role::courier, *courier);
+        courier->detach();
+        self->quit();
+      },
+  };
+}
+
+std::function<void()> waker(const caf::actor& actor) {
+  return [actor] { caf::anon_send(actor, Wake::value); };
+}
+
+template <class Message>
+void await(caf::scoped_actor& self, std::size_t count) {
+  for (std::size_t i = 0; i < count; ++i) self->receive([](const Message&) {});
+}
+
+void dismiss(caf::scoped_actor& self, const std::vector<caf::actor>& actors) {
+  for (const caf::actor& actor : actors) {
+    self->monitor(actor);
+    self->send(actor, Dismiss::value);
+  }
+  await<caf::down_msg>(self, actors.size());
+}
+
+// A worker watches its own streams. This watches for a worker whose thread is stuck.
+void watch_until_drained(caf::scoped_actor& self, Commons& commons) {
+  const std::chrono::duration<double> limit = commons.options.watchdog;
+  const auto period = std::chrono::milliseconds(
+      static_cast<int>(limit.count() > 0 ? std::clamp(limit.count() * 250, 1.0, 1e4) : 1e4));
+  std::vector<std::pair<std::uint64_t, Clock::time_point>> seen(commons.platform.workers);
+  for (int left = commons.platform.workers; left > 0;) {
+    self->receive([&](Drained) { --left; }, caf::after(period) >> [] {});
+    for (int worker = 0; worker < commons.platform.workers && limit.count() > 0; ++worker) {
+      Pulse& pulse = commons.pulse(worker);
+      auto& [beats, deadline] = seen[worker];
+      if (const std::uint64_t now = pulse.beats(); now % 2 == 0 || now != beats) {
+        seen[worker] = {now, after(limit)};
+      } else if (Clock::now() > deadline) {
+        commons.note_failure(
+            worker,
+            {ErrorCode::timeout, fmt::format("worker {} failed: its thread has been {} for {} s",
+                                             worker, pulse.whereabouts(), limit.count())});
+      }
+    }
+  }
+}
+
+// The system lives on a thread of its own. CAF ties it to every thread that builds it or spawns
+// from it, so on a user's thread it could not be static, nor be destroyed from another.
+void supervise(Commons& commons, std::promise<void>& started) {
+  caf::actor_system_config config;
+  // The default scheduler polls while idle, and every actor here has its own thread anyway.
+  config.set("scheduler.policy", caf::atom("sharing"));
+  config.set("scheduler.max-threads", 1);
+  std::deque<WorkerState> states;
+  caf::actor_system system(config);
+  caf::scoped_actor self(system);
+
+  const caf::actor courier = system.spawn<caf::detached>(courier_behavior, commons.courier.get());
+  commons.courier->attach(waker(courier));
+  std::vector<caf::actor> workers;
+  for (int i = 0; i < commons.platform.workers; ++i) {
+    // With no arguments, CAF would dereference a null pointer to them.
+    workers.push_back(system.spawn<caf::detached>(
+        [supervisor = caf::actor_cast<caf::actor>(self)](caf::event_based_actor* actor,
+                                                         WorkerState* state) {
+          return state->behave(actor, supervisor);
+        },
+        &states.emplace_back(commons, i)));
+    self->send(workers.back(), Start::value);
+  }
+  await<Ready>(self, workers.size());
+
+  for (int i = 0; i < commons.platform.workers; ++i) {
+    commons.inbox(i).attach(waker(workers[i]));
+    self->send(workers[i], Wake::value);
+  }
+  const auto failed = std::ranges::find_if(states, [](const auto& one) { return !!one.error(); });
+  if (failed == states.end()) {
+    started.set_value();
+  } else {
+    commons.close();
+    started.set_exception(failed->error());
+  }
+
+  watch_until_drained(self, commons);
+  // Likewise, another process may still be taking data from a communicator here.
+  commons.job.leave();
+  // A handle to a detached actor must not outlive the system.
+  for (int i = 0; i < commons.platform.workers; ++i) commons.inbox(i).attach(nullptr);
+  dismiss(self, workers);
+  dismiss(self, {courier});
+}
+
+}  // namespace
+
+Supervisor::Supervisor(std::shared_ptr<Commons> commons) : commons_(std::move(commons)) {
+  std::promise<void> started;
+  std::future<void> outcome = started.get_future();
+  thread_ = std::thread([commons = commons_, started = std::move(started)]() mutable {
+    pthread_setname_np(pthread_self(), "troupe.super");
+    supervise(*commons, started);
+    commons->forget_hooks();
+    if (commons->trace) commons->trace->close(*commons->courier);
+    // The stalled work refers to it.
+    if (commons->stranded)
+      std::ignore = std::make_unique<std::shared_ptr<Commons>>(commons).release();
+  });
+  try {
+    outcome.get();
+  } catch (...) {
+    thread_.join();
+    throw;
+  }
+}
+
+Supervisor::~Supervisor() {
+  commons_->close();
+  if (works_for(*commons_->courier)) {
+    thread_.detach();
+  } else {
+    thread_.join();
+  }
+}
+
+}  // namespace troupe::detail

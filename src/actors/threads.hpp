@@ -1,0 +1,68 @@
+// What a thread is allowed to do, and how it waits briefly.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string_view>
+#include <thread>
+
+#include <troupe/core/error.hpp>
+
+namespace troupe::detail {
+
+using Clock = std::chrono::steady_clock;
+
+/// The time that far from now. A span too long for the clock counts as a century.
+Clock::time_point after(std::chrono::duration<double> span);
+
+enum class Role : std::uint8_t {
+  client,
+  /// Runs users' callbacks. It may send and wait, but not wait for the runtime to end.
+  courier,
+  /// A worker, or a stream that is running a user's function.
+  worker,
+};
+
+class Courier;
+
+Role current_role();
+/// Whether the calling thread is one of those of the runtime that has this courier.
+bool works_for(const Courier& courier);
+
+/// Gives the calling thread a role for a while.
+class RoleScope {
+ public:
+  RoleScope(Role role, const Courier& courier);
+  RoleScope(const RoleScope&) = delete;
+  RoleScope& operator=(const RoleScope&) = delete;
+  ~RoleScope();
+
+ private:
+  Role previous_role_;
+  const Courier* previous_courier_;
+};
+
+/// Throws on a worker's thread, where sending or waiting could deadlock.
+void refuse_on_worker(const char* name);
+
+/// The exception being handled, with `context` in front. An `Error` keeps its code.
+Error current_error(std::string_view context, ErrorCode otherwise);
+
+/// Waking a sleeping thread takes tens of microseconds, so threads spin first. That pays only while
+/// each has a core to itself: otherwise they spin for a moment, and yield as they do.
+struct SpinPolicy {
+  bool cores_to_spare = false;
+
+  Clock::duration when_idle() const { return std::chrono::microseconds(cores_to_spare ? 200 : 20); }
+  Clock::duration when_waiting() const {
+    return std::chrono::microseconds(cores_to_spare ? 2000 : 20);
+  }
+  void pause() const {
+    if (!cores_to_spare) return std::this_thread::yield();
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+  }
+};
+
+}  // namespace troupe::detail

@@ -1,0 +1,123 @@
+// A worker's streams and events: how far each lane has come, and making one wait for another.
+#pragma once
+
+#include <chrono>
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "device/device.hpp"
+#include "schedule/hazards.hpp"
+
+namespace troupe::detail {
+
+/// A recorded event. Its owner does not record it again while any of these remain. They may be
+/// dropped on any thread, even after the owner has destroyed the event.
+using EventRef = std::shared_ptr<const DeviceEvent>;
+
+/// A point on one worker's lane, in the form in which another worker can wait for it.
+struct Milestone {
+  EventRef event;
+  int worker = 0;
+  Lane lane = 0;
+};
+
+class Timeline {
+ public:
+  /// The stream that collectives run on, beside the user's streams 0, 1, ...
+  static constexpr int collective_stream = -1;
+  /// The side streams are numbered downwards from here.
+  static constexpr int first_side_stream = -2;
+  static constexpr int side_streams = 8;
+
+  /// With `every_op`, each piece of work gets an event.
+  Timeline(Device& device, int worker, bool every_op)
+      : device_(device), worker_(worker), every_op_(every_op) {}
+
+  /// The lane of one of this worker's streams, which is made on first use.
+  Lane lane_of(int stream);
+  /// Makes the user's streams up to `count`.
+  void reserve(int count, bool blocking);
+  DeviceStream& stream(Lane lane) { return *lanes_[lane].stream; }
+  bool is_own(Lane lane) const { return lanes_[lane].stream != nullptr; }
+  std::vector<DeviceStream*> streams() const;
+
+  /// Call this after enqueueing a piece of work on one's own lane.
+  Point advance(Lane lane, const char* name = "a wait");
+  /// Takes in a point of another worker's. Those of one lane must come in order.
+  Point adopt(const Milestone& milestone);
+  Point tail(Lane lane) const { return {lane, lanes_[lane].issued}; }
+  /// The end of every lane that has unfinished work.
+  std::vector<Point> tails() const;
+
+  /// Makes later work on `lane` follow `point`. Issues a wait only if that is not already so.
+  void order(Lane lane, Point point);
+  void order(Lane lane, const EventRef& event);
+  /// An event at or soon after `point`, so that `poll` will see it pass. Null if it has.
+  EventRef watch(Point point);
+  /// Watches the end of every lane.
+  void watch_all();
+  Milestone milestone(Point point) { return {watch(point), worker_, point.lane}; }
+  /// Records a timed event as a piece of work of its own.
+  EventRef stamp(Lane lane);
+
+  /// Asks the device what has finished. True if there is news.
+  bool poll();
+  bool finished(Point point) const { return point.tick <= finished_[point.lane]; }
+  std::span<const std::uint64_t> finished_ticks() const { return finished_; }
+  std::uint64_t in_flight(Lane lane) const { return lanes_[lane].issued - finished_[lane]; }
+  bool idle() const;
+
+  /// "stream 0", or for another worker's lane, "worker 1".
+  const std::string& name_of(Lane lane) const { return lanes_[lane].name; }
+  /// "3 ops on stream 0, from matmul to add".
+  std::string describe(Lane lane) const;
+  /// A lane whose oldest event has been pending since before `time`. Call it now and then: an event
+  /// counts from the first call that sees it.
+  std::optional<Lane> stalled_since(std::chrono::steady_clock::time_point time);
+
+  /// If set, it is told of each wait, for a trace.
+  std::function<void(Lane, const DeviceEvent&)> on_wait;
+
+ private:
+  struct Marker {
+    std::uint64_t tick;
+    EventRef event;
+    std::optional<std::chrono::steady_clock::time_point> first_seen{};
+  };
+  struct Track {
+    std::string name;
+    /// Null for another worker's lane.
+    std::unique_ptr<DeviceStream> stream;
+    std::uint64_t issued = 0;
+    std::deque<Marker> markers;
+    /// For each other lane, the latest tick that this one has waited for.
+    std::vector<std::uint64_t> follows;
+    /// The beginnings of the latest ops' names, by tick.
+    std::array<std::array<char, 32>, 512> labels{};
+  };
+  struct Spares {
+    std::mutex mutex;
+    std::array<std::vector<DeviceEvent*>, 2> by_timing;
+  };
+
+  Lane add_lane(std::unique_ptr<DeviceStream> stream, std::string name);
+  EventRef record(Lane lane, bool timed);
+
+  Device& device_;
+  int worker_;
+  bool every_op_;
+  std::vector<std::unique_ptr<DeviceEvent>> events_;
+  std::shared_ptr<Spares> spares_ = std::make_shared<Spares>();
+  std::deque<Track> lanes_;
+  std::vector<std::uint64_t> finished_;
+  std::vector<Lane> user_lanes_;
+  std::optional<Lane> collective_lane_;
+  std::map<int, Lane> side_lanes_;
+  std::map<std::pair<int, Lane>, Lane> foreign_lanes_;
+};
+
+}  // namespace troupe::detail

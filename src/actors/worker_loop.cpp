@@ -1,0 +1,160 @@
+// Decides when a worker dispatches, polls, spins and sleeps.
+#include "actors/worker_loop.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include <fmt/core.h>
+
+namespace troupe::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr int commands_between_polls = 16;
+// A busy worker returns to its actor this often, so that other messages are handled.
+constexpr Clock::duration time_slice = 50ms;
+
+}  // namespace
+
+WorkerLoop::WorkerLoop(Commons& commons, int worker)
+    : commons_(commons),
+      worker_(worker),
+      inbox_(commons.inbox(worker)),
+      window_(inbox_),
+      executor_(commons, worker,
+                [this] { window_.collect_drops([this](BufferId id) { executor_.drop(id); }); }),
+      fuser_(executor_, window_) {}
+
+WorkerLoop::Pause WorkerLoop::run() {
+  inbox_.wake_up();
+  const Clock::time_point start = Clock::now();
+  while (true) {
+    if (work(false)) {
+      last_progress_ = Clock::now();
+      if (last_progress_ - start > time_slice) return {.timer = Clock::duration::zero()};
+      continue;
+    }
+    const bool waiting = awaits_device() || !hungry();
+    const Clock::duration waited = Clock::now() - last_progress_;
+    if (holding_ || waited < (waiting ? commons_.spin.when_waiting() : commons_.spin.when_idle())) {
+      commons_.spin.pause();
+      continue;
+    }
+
+    if (!inbox_.fall_asleep(hungry())) continue;
+    closing_ = hungry() && inbox_.exhausted();
+    if (closing_ && executor_.idle()) return finish();
+    const bool only_watching = !awaits_device();
+    if (only_watching && (!is_watched() || executor_.timeline.idle())) return {};
+    if (work(true)) {
+      inbox_.wake_up();
+      last_progress_ = Clock::now();
+      continue;
+    }
+    // Nobody waits for this work, so only the watchdog looks at it.
+    if (only_watching) return executor_.timeline.idle() ? Pause{} : Pause{.timer = 2ms};
+    // Polling ever more rarely adds a bounded share to a long wait, at almost no cost.
+    return {.timer = std::clamp<Clock::duration>(waited / 16, 20us, 2ms)};
+  }
+}
+
+bool WorkerLoop::awaits_device() const {
+  return closing_ || step_ == Step::needs_device || executor_.awaits_device();
+}
+
+bool WorkerLoop::work(bool about_to_sleep) {
+  commons_.gate.enter(worker_);
+  executor_.pulse.beat();
+  bool progress = true;
+  try {
+    if (about_to_sleep) executor_.watch_all();
+    progress = dispatch();
+    if (progress || about_to_sleep || awaits_device()) progress = executor_.poll() || progress;
+    look_after_health(about_to_sleep);
+  } catch (...) {
+    executor_.break_down(
+        current_error(fmt::format("worker {} failed", worker_), ErrorCode::device));
+  }
+  executor_.pulse.beat();
+  commons_.gate.leave(worker_);
+  return progress;
+}
+
+void WorkerLoop::look_after_health(bool about_to_sleep) {
+  Pulse& pulse = executor_.pulse;
+  if (pulse.asked()) pulse.answer(status());
+  if (executor_.broken()) return;
+  heed_watchdog();
+  Timeline& timeline = executor_.timeline;
+  if (pulse.probe.load(std::memory_order_relaxed) && pulse.probe.exchange(false)) {
+    executor_.completions.after(timeline.advance(timeline.lane_of(0)),
+                                [](const FailurePtr& /*fatal*/) {});
+    executor_.abort_lost_connections();
+  }
+  if (!is_watched() || (!about_to_sleep && ++rounds_ % 1024 != 0)) return;
+  const std::chrono::duration<double> limit = commons_.options.watchdog;
+  const Clock::time_point now = Clock::now();
+  if (const std::optional<Lane> lane = timeline.stalled_since(now - (after(limit) - now))) {
+    throw Error(ErrorCode::timeout, fmt::format("no progress for {} s, with {}", limit.count(),
+                                                timeline.describe(*lane)));
+  }
+}
+
+std::string WorkerLoop::status() {
+  std::string text = "has no command";
+  if (!hungry() && window_[0].name != nullptr) {
+    text = fmt::format("{} {}",
+                       step_ == Step::needs_peer     ? "waits for another worker or process in"
+                       : step_ == Step::needs_device ? "waits for its device before"
+                                                     : "is about to start",
+                       window_[0].name);
+  }
+  if (!executor_.broken()) executor_.watch_all();
+  for (const Point tail : executor_.timeline.tails())
+    text += "; unfinished: " + executor_.timeline.describe(tail.lane);
+  return fmt::format("{}; {} bytes in use", text, executor_.buffers.in_use());
+}
+
+WorkerLoop::Pause WorkerLoop::finish() {
+  if (executor_.broken() && !std::exchange(finished_, true)) {
+    const std::chrono::duration<double> limit = commons_.options.watchdog;
+    if (!executor_.await_streams(limit.count() > 0 ? after(limit + 1s) : Clock::time_point::max()))
+      commons_.stranded = true;
+  }
+  return {.drained = true};
+}
+
+bool WorkerLoop::dispatch() {
+  int done = 0;
+  while (done < commands_between_polls && window_.reaches(0) && (step_ = advance()) == Step::done)
+    ++done;
+  return done != 0;
+}
+
+void WorkerLoop::heed_watchdog() {
+  if (!executor_.pulse.failed() || executor_.broken()) return;
+  if (const std::optional<Error> error = executor_.pulse.failure()) throw Error(*error);
+}
+
+Step WorkerLoop::advance() {
+  heed_watchdog();
+  Command& command = window_[0];
+  executor_.drop(command.drops);
+  if (!executing_) {
+    const Fuser::Result result = fuser_.advance();
+    holding_ = result == Fuser::Result::holding;
+    if (result == Fuser::Result::launched) return Step::done;
+    if (result == Fuser::Result::needs_device) executor_.watch_all();
+    if (result != Fuser::Result::declined) return Step::needs_device;
+  }
+  executing_ = true;
+  const Step step = command.name != nullptr ? executor_.execute(command) : Step::done;
+  if (step == Step::done) {
+    executing_ = false;
+    window_.pop();
+  }
+  return step;
+}
+
+}  // namespace troupe::detail

@@ -1,0 +1,57 @@
+// A worker's life between two sleeps: take commands, execute them, poll, and spin a little.
+#pragma once
+
+#include <optional>
+
+#include "actors/fuser.hpp"
+
+namespace troupe::detail {
+
+class WorkerLoop {
+ public:
+  /// Why `run` returned.
+  struct Pause {
+    /// The inbox is closed, and all work has finished.
+    bool drained = false;
+    /// Run again after this long, even if the inbox wakes nobody.
+    std::optional<Clock::duration> timer{};
+  };
+
+  /// Opens the device. Make, use and destroy the loop on one thread.
+  WorkerLoop(Commons& commons, int worker);
+
+  Pause run();
+
+ private:
+  /// One round of work inside the launch gate. True if anything happened.
+  bool work(bool about_to_sleep);
+  bool dispatch();
+  /// Works on the first command, and on any that fuse with it.
+  Step advance();
+  bool hungry() const { return window_.empty(); }
+  bool awaits_device() const;
+  /// Answers the pulse's requests, and throws if the worker has failed or a stream has stalled.
+  void look_after_health(bool about_to_sleep);
+  /// Throws if the supervisor gave this worker up while its thread was stuck.
+  void heed_watchdog();
+  bool is_watched() const { return commons_.options.watchdog.count() > 0 && !executor_.broken(); }
+  std::string status();
+  Pause finish();
+
+  Commons& commons_;
+  int worker_;
+  Inbox& inbox_;
+  Window window_;
+  Executor executor_;
+  Fuser fuser_;
+  /// The executor has begun on the first command.
+  bool executing_ = false;
+  bool holding_ = false;
+  Step step_ = Step::done;
+  bool closing_ = false;
+  bool finished_ = false;
+  unsigned rounds_ = 0;
+  Clock::time_point last_progress_ = Clock::now();
+};
+
+}  // namespace troupe::detail

@@ -1,0 +1,92 @@
+// Wrapping memory, and handing tensors to other streams and back.
+#include <troupe/interop.hpp>
+
+#include "actors/errands/errands.hpp"
+#include "api/recorder.hpp"
+
+namespace troupe {
+
+using detail::Call;
+
+namespace {
+
+bool on_gpu(const Call& call) { return call.runtime().commons.platform.backend == Backend::cuda; }
+
+detail::EventRef event_on(const Call& call, const Worker& worker, void* stream) {
+  try {
+    return on_gpu(call) ? detail::record_on_foreign_stream(worker.gpu(), stream) : nullptr;
+  } catch (const Error& error) {
+    call.reject("the stream cannot be used on GPU {}: {}", worker.gpu(), error.what());
+  }
+}
+
+}  // namespace
+
+Tensor wrap(const Worker& worker, void* data, const Shape& shape, DType type, WrapOptions options) {
+  const Call call("wrap", worker);
+  detail::refuse_in_recording("wrap");
+  detail::refuse_on_worker("wrap");
+  const bool is_empty = call.bytes_of(shape, type) == 0;
+  detail::Layout layout = detail::Layout::row_major(shape);
+  if (!options.strides.empty() && std::ssize(options.strides) != shape.rank())
+    call.reject("the shape {} needs {} strides, not {}", to_string(shape), shape.rank(),
+                options.strides.size());
+  for (int axis = 0; axis < std::ssize(options.strides) && !is_empty; ++axis) {
+    if (shape[axis] == 1) continue;
+    if (options.strides[axis] < 0)
+      call.reject("stride {} is negative; make the array contiguous first", axis);
+    call.bytes_of({shape[axis], options.strides[axis]}, type);
+    layout.strides[axis] = options.strides[axis];
+  }
+  const detail::Memory memory = options.pinned ? detail::Memory::pinned : detail::Memory::device;
+  if (!is_empty && (data == nullptr || reinterpret_cast<std::uintptr_t>(data) % size_of(type) != 0))
+    call.reject("the address is null, or not aligned for {}", to_string(type));
+  if (!is_empty && on_gpu(call) && !detail::is_reachable_from_gpu(worker.gpu(), data, memory))
+    call.reject(
+        "the address is not in {}",
+        options.pinned ? "page-locked memory" : fmt::format("the memory of GPU {}", worker.gpu()));
+
+  const detail::EventRef produced = event_on(call, worker, options.stream);
+  const Tensor whole =
+      call.make({static_cast<detail::Index>(layout.range(type).end / size_of(type))}, type, memory);
+  // It is armed only once the message is on its way, since until then the memory is the caller's.
+  const auto deleter = std::make_shared<std::function<void()>>();
+  const std::shared_ptr<void> keeper(
+      deleter.get(), [deleter, courier = call.runtime().commons.courier](void* /*same*/) {
+        if (*deleter) courier->post(std::move(*deleter));
+      });
+  if (!is_empty)
+    call.send(detail::make_adoption(static_cast<std::byte*>(data), keeper), detail::writing(whole));
+  if (!is_empty && produced) call.send(detail::make_reclaim(produced), detail::updating(whole));
+  *deleter = std::move(options.deleter);
+  return detail::view_of(whole, layout);
+}
+
+void* lend(const Tensor& tensor, void* stream) {
+  const Call call("lend", {&tensor});
+  const auto lending = std::make_shared<detail::Lending>();
+  const detail::SignalPtr signal = call.runtime().commons.make_signal();
+  const auto note_address = [lending](std::byte* data) { lending->data = data; };
+  call.send(on_gpu(call) ? detail::make_lending(lending, signal)
+                         : detail::make_host_access(note_address, signal),
+            detail::updating(tensor));
+  signal->get();
+  for (const detail::EventRef& event : lending->ready)
+    detail::make_foreign_stream_wait(tensor.worker().gpu(), stream, *event);
+  return lending->data;
+}
+
+void reclaim(const Tensor& tensor, void* stream) {
+  const Call call("reclaim", {&tensor});
+  const detail::EventRef event = event_on(call, tensor.worker(), stream);
+  if (!event) return;
+  const auto send = [tensor, event] {
+    Call("reclaim", {&tensor}).send(detail::make_reclaim(event), detail::updating(tensor));
+  };
+  // A consumer may free its tensor in a memory hook. The handle then lives until this is sent.
+  if (detail::current_role() == detail::Role::worker)
+    return call.runtime().commons.courier->post(send);
+  send();
+}
+
+}  // namespace troupe

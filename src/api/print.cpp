@@ -1,0 +1,98 @@
+// Prints a tensor, fetching only the elements that are shown.
+#include <algorithm>
+#include <cmath>
+#include <ostream>
+
+#include <troupe/ops/views.hpp>
+
+#include "api/call.hpp"
+
+namespace troupe {
+namespace {
+
+using detail::Call;
+using detail::Index;
+
+constexpr Index most_in_full = 200;
+
+// Copies the two ends of every axis from `axis` on.
+void copy_ends(const Call& call, const Tensor& to, const Tensor& from, int axis) {
+  if (axis == from.rank()) return call.copy(to, from);
+  const Index shown = to.size(axis);
+  const Index size = from.size(axis);
+  if (shown == size) return copy_ends(call, to, from, axis + 1);
+  const Index end = shown / 2;
+  copy_ends(call, slice(to, axis, 0, end), slice(from, axis, 0, end), axis + 1);
+  copy_ends(call, slice(to, axis, end, shown), slice(from, axis, size - end, size), axis + 1);
+}
+
+std::vector<std::string> words_for(const Tensor& tensor, const Shape& shown) {
+  const Call call("to_string", {&tensor});
+  const DType type = tensor.dtype();
+  const Tensor ends = call.make(shown, is_floating(type) ? DType::f64 : DType::i64);
+  copy_ends(call, ends, tensor, 0);
+  std::vector<std::string> words;
+  if (is_floating(type)) {
+    const int digits = size_of(type) == 2 ? 4 : 6;
+    for (const double value : ends.download<double>().get()) {
+      words.push_back(std::isnan(value) ? "nan" : fmt::format("{:.{}g}", value, digits));
+    }
+  } else {
+    for (const Index value : ends.download<Index>().get()) {
+      words.push_back(type == DType::boolean ? fmt::format("{}", value != 0)
+                                             : std::to_string(value));
+    }
+  }
+  return words;
+}
+
+class Printer {
+ public:
+  explicit Printer(const Tensor& tensor) : whole_(tensor.shape()), shown_(whole_) {
+    for (int axis = 0; axis < whole_.rank() && whole_.count() > most_in_full; ++axis) {
+      shown_[axis] = std::min<Index>(whole_[axis], axis + 2 < whole_.rank() ? 2 : 6);
+    }
+    words_ = words_for(tensor, shown_);
+    for (const std::string& word : words_) width_ = std::max(width_, word.size());
+  }
+
+  std::string print(int axis) {
+    if (axis == shown_.rank()) return fmt::format("{:>{}}", words_[next_++], width_);
+    const int inner = shown_.rank() - axis - 1;
+    const std::string gap =
+        inner == 0 ? ", " : (inner == 1 ? ",\n" : ",\n\n") + std::string(axis + 1, ' ');
+    std::string text = "[";
+    for (Index i = 0; i < shown_[axis]; ++i) {
+      if (i > 0) text += gap;
+      if (shown_[axis] < whole_[axis] && i == shown_[axis] / 2) text += "..." + gap;
+      text += print(axis + 1);
+    }
+    return text + "]";
+  }
+
+ private:
+  Shape whole_;
+  Shape shown_;
+  std::vector<std::string> words_;
+  std::size_t width_ = 0;
+  std::size_t next_ = 0;
+};
+
+}  // namespace
+
+std::string to_string(const Tensor& tensor) {
+  if (!tensor.defined()) return "undefined tensor";
+  const std::string heading = detail::describe(tensor) + "\n";
+  if (tensor.count() == 0) return heading + "[]";
+  try {
+    return heading + Printer(tensor).print(0);
+  } catch (const Error& error) {
+    return heading + "failed: " + error.what();
+  }
+}
+
+std::ostream& operator<<(std::ostream& stream, const Tensor& tensor) {
+  return stream << to_string(tensor);
+}
+
+}  // namespace troupe

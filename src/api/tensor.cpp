@@ -1,0 +1,122 @@
+// A tensor's description, and bringing its values to the host.
+#include <troupe/ops/copy.hpp>
+#include <troupe/tensor.hpp>
+
+#include "actors/errands/errands.hpp"
+#include "api/call.hpp"
+
+namespace troupe {
+
+using detail::Call;
+using detail::Handles;
+
+namespace {
+
+// It needs no `Call`, because a description can be read after the runtime has gone.
+int checked_axis(const char* name, const Tensor& tensor, int axis) {
+  const int rank = tensor.rank();
+  if (axis >= -rank && axis < rank) return axis < 0 ? axis + rank : axis;
+  throw Error(ErrorCode::invalid_argument,
+              fmt::format("{}: {} has no axis {}", name, detail::describe(tensor), axis));
+}
+
+void require_host_type(const Call& call, DType stored, DType asked) {
+  if (asked != stored && (stored != DType::boolean || asked != DType::u8)) {
+    call.reject("the tensor holds {}, not {}; convert it with cast first", to_string(stored),
+                to_string(asked));
+  }
+}
+
+}  // namespace
+
+const Shape& Tensor::shape() const { return Handles::of(*this).layout.shape; }
+std::int64_t Tensor::size(int axis) const { return shape()[checked_axis("size", *this, axis)]; }
+std::int64_t Tensor::stride(int axis) const {
+  return Handles::of(*this).layout.strides[checked_axis("stride", *this, axis)];
+}
+std::int64_t Tensor::offset() const { return Handles::of(*this).layout.offset; }
+DType Tensor::dtype() const { return Handles::of(*this).type; }
+bool Tensor::is_contiguous() const { return Handles::of(*this).layout.contiguous(); }
+bool Tensor::is_pinned() const {
+  return Handles::of(*this).storage->spec.memory == detail::Memory::pinned;
+}
+
+Worker Tensor::worker() const {
+  const detail::TensorState& state = Handles::of(*this);
+  return Handles::worker(state.storage->runtime, state.worker());
+}
+
+void Tensor::check_download(const char* name, DType type, std::int64_t count) const {
+  const Call call(name, {this});
+  require_host_type(call, dtype(), type);
+  if (count != this->count()) {
+    call.reject("the tensor has {} elements, but there is room for {}", this->count(), count);
+  }
+}
+
+std::shared_ptr<detail::Signal> Tensor::send_download(void* to, std::shared_ptr<void> owner) const {
+  const Call call("download", {this});
+  const Tensor source = call.input(*this, shape(), Call::Form::contiguous);
+  const std::size_t held = owner ? call.bytes_of(shape(), dtype()) : 0;
+  detail::SignalPtr signal = call.runtime().commons.make_signal();
+  call.send(detail::make_download(static_cast<std::byte*>(to), std::move(owner), signal),
+            detail::reading(source), held);
+  return signal;
+}
+
+std::shared_ptr<detail::Signal> Tensor::send_host_access(DType type,
+                                                         std::function<void(void*)> use) const {
+  const Call call("host_data", {this});
+  if (!is_pinned()) call.reject("the tensor is not pinned; use download, or Worker::empty_pinned");
+  if (!is_contiguous()) call.reject("the view is not contiguous; take it of the whole tensor");
+  require_host_type(call, dtype(), type);
+  detail::SignalPtr signal = call.runtime().commons.make_signal();
+  call.send(detail::make_host_access(std::move(use), signal), detail::updating(*this));
+  return signal;
+}
+
+Future<HostArray> Tensor::download() const {
+  const auto array = std::make_shared<HostArray>(shape(), dtype());
+  return {send_download(array->bytes().data(), array), array};
+}
+
+Future<std::span<std::byte>> Tensor::host_bytes() const {
+  const auto data = std::make_shared<std::span<std::byte>>();
+  const auto point = [data, size = count() * size_of(dtype())](void* first) {
+    *data = {static_cast<std::byte*>(first), size};
+  };
+  return {send_host_access(dtype(), point), data};
+}
+
+Future<Tensors> when_ready(Tensors tensors) {
+  if (tensors.empty()) throw Error(ErrorCode::invalid_argument, "when_ready: there are no tensors");
+  for (const Tensor& tensor : tensors) Handles::of(tensor, "when_ready");
+  const detail::SignalPtr signal =
+      Handles::of(tensors[0])
+          .storage->runtime->commons.make_signal(static_cast<int>(tensors.size()));
+  for (const Tensor& tensor : tensors)
+    Call("when_ready", {&tensor})
+        .send(detail::make_host_access(nullptr, signal), detail::reading(tensor));
+  return {signal, std::make_shared<Tensors>(std::move(tensors))};
+}
+
+Future<ClearedError> Tensor::clear_error() const {
+  const Call call("clear_error", {this});
+  auto result = std::make_shared<ClearedError>();
+  const auto report = [result](const Error* error, bool intact) {
+    if (error != nullptr) result->error = *error;
+    result->intact = intact;
+  };
+  detail::SignalPtr signal = call.runtime().commons.make_signal();
+  call.send(detail::make_clear_error(report, signal), detail::reading(*this));
+  return {std::move(signal), std::move(result)};
+}
+
+Into into(Tensor tensor) {
+  Handles::of(tensor, "into");
+  Into result;
+  result.tensor_ = std::move(tensor);
+  return result;
+}
+
+}  // namespace troupe

@@ -1,0 +1,70 @@
+// A collective, as every process that takes part describes it.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <troupe/core/reduce_op.hpp>
+
+#include "core/layout.hpp"
+
+namespace troupe::detail {
+
+/// Where one of the job's workers is.
+struct Address {
+  int process = 0;
+  /// Among that process's own.
+  int gpu = 0;
+  int worker = 0;
+};
+
+/// What the processes must agree on before any of them sends a collective to its workers.
+struct Proposal {
+  /// The group and the tag. Proposals with one key match in order.
+  std::string key;
+  /// The op, its shape and its type, in words. Those that match must be equal.
+  std::string signature;
+  /// Those that take part, rising.
+  std::vector<int> processes;
+};
+
+struct Collective {
+  enum class Kind : std::uint8_t {
+    all_reduce,
+    reduce,
+    reduce_scatter,
+    broadcast,
+    all_gather,
+    all_to_all
+  };
+
+  struct Member {
+    Address address{};
+    /// The rank of the member that acts for its GPU, and that one's rank among the leaders.
+    int leader = 0;
+    int leader_rank = 0;
+    /// Which of the command's operands it reads and writes, if any. All are contiguous. A leader of
+    /// a `reduce` or `reduce_scatter` between GPUs has a `spare`, as large as its input.
+    int in = -1, out = -1, spare = -1;
+  };
+
+  bool reduces() const { return kind <= Kind::reduce_scatter; }
+  bool crosses_processes() const { return proposal.processes.size() > 1; }
+
+  Kind kind = Kind::all_reduce;
+  ReduceOp op = ReduceOp::sum;
+  int root = 0;
+  /// By rank.
+  std::vector<Member> members{};
+  /// Their ranks in the world, rising, and their processes.
+  std::vector<int> leaders{};
+  std::vector<int> leader_processes{};
+  /// This process's members, rising.
+  std::vector<int> workers{};
+  Proposal proposal{};
+};
+
+using CollectivePtr = std::shared_ptr<const Collective>;
+
+}  // namespace troupe::detail

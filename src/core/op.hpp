@@ -1,0 +1,147 @@
+// The built-in kernels that a command can ask for. Each comment lists the views, outputs first.
+// The API has already checked them and brought them into the form that is described here.
+// "Rows" are two-dimensional, with adjacent columns and any stride between rows.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <variant>
+
+#include <troupe/core/generator.hpp>
+#include <troupe/core/reduce_op.hpp>
+
+#include "core/layout.hpp"
+
+namespace troupe::detail::op {
+
+/// `real` where the arithmetic is floating, `integer` where not.
+union Constant {
+  double real;
+  Index integer;
+};
+
+/// out, then the arguments that are not constants. All have one shape and any strides.
+struct Map {
+  static constexpr int max_arguments = 4;
+  /// An index into `kernels::Formulas`.
+  std::uint8_t formula = 0;
+  /// Bit i says that argument i is `constants[i]`.
+  std::uint8_t constant_mask = 0;
+  /// The type of the arguments, conditions aside.
+  DType type = DType::f32;
+  std::array<Constant, max_arguments> constants{};
+};
+
+/// out, in. One shape, any strides, any two types.
+struct Copy {};
+
+enum class Epilogue : std::uint8_t { none, relu, gelu };
+
+/// out [batch, m, n], a [batch, m, k], b [batch, k, n], and a contiguous bias [n] if there is one.
+/// Each matrix has adjacent columns or adjacent rows; out has adjacent columns. k is not 0.
+struct Matmul {
+  double alpha = 1;
+  double beta = 0;
+  bool tf32 = false;
+  Epilogue epilogue = Epilogue::none;
+};
+
+enum class Reduction : std::uint8_t { sum, mean, norm, min, max };
+
+/// Contiguous values and/or positions, outer * inner of each, then in [outer, n, inner], which has
+/// adjacent elements along inner or, if inner is 1, along n.
+struct Reduce {
+  Reduction kind = Reduction::sum;
+  bool values = true;
+  bool positions = false;
+};
+
+/// Rows: out, in.
+struct Softmax {
+  bool log = false;
+};
+
+/// Rows: out, error, and the softmax's output.
+struct SoftmaxGrad {
+  bool log = false;
+};
+
+/// out rows, in rows, gain [columns], bias [columns].
+struct LayerNorm {
+  double epsilon = 0;
+};
+
+/// Rows: the input's gradient, the terms of the gain's gradient (in the wide type), error, in. Then
+/// gain [columns].
+struct LayerNormGrad {
+  double epsilon = 0;
+};
+
+/// loss [rows], gradient rows, logits rows, labels [rows].
+struct CrossEntropy {
+  double scale = 1;
+  Index ignored = 0;
+  bool ignores = false;
+};
+
+/// out rows, table rows, indices.
+struct GatherRows {};
+
+/// table rows, rows, indices.
+struct ScatterAddRows {};
+
+/// out rows, indices.
+struct OneHot {};
+
+/// out rows, in rows. The width of out says how many frames of context there are.
+struct ExpandFrames {};
+
+/// Rows: values, positions, in. k is the width of the first two.
+struct TopK {};
+
+/// out [n], with any stride.
+struct Arange {
+  Constant start{};
+  Constant step{};
+};
+
+enum class Distribution : std::uint8_t {
+  uniform,
+  normal,
+  log_normal,
+  bernoulli,
+  exponential,
+  geometric,
+  cauchy
+};
+
+/// out, contiguous. `a` and `b` are the distribution's parameters.
+struct Random {
+  Distribution distribution = Distribution::uniform;
+  double a = 0;
+  double b = 0;
+  Generator generator{};
+};
+
+/// `writes` outputs, which all get the combination of the inputs that follow. All are contiguous
+/// and of one size, and an output may be one of the inputs.
+struct Combine {
+  /// Of outputs, and of inputs.
+  static constexpr int max_buffers = 32;
+  int writes = 0;
+  /// A mean is a sum here.
+  ReduceOp op = ReduceOp::sum;
+  /// For floating types.
+  int divisor = 1;
+};
+
+}  // namespace troupe::detail::op
+
+namespace troupe::detail {
+
+using Op = std::variant<op::Copy, op::Map, op::Matmul, op::Reduce, op::Softmax, op::SoftmaxGrad,
+                        op::LayerNorm, op::LayerNormGrad, op::CrossEntropy, op::GatherRows,
+                        op::ScatterAddRows, op::OneHot, op::ExpandFrames, op::TopK, op::Arange,
+                        op::Random, op::Combine>;
+
+}  // namespace troupe::detail

@@ -1,0 +1,62 @@
+// The upper level of a collective: between the leaders of several GPUs.
+#pragma once
+
+#include <array>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include <troupe/core/reduce_op.hpp>
+
+#include "device/mail.hpp"
+#include "device/resource.hpp"
+
+namespace troupe::detail {
+
+class DeviceStream;
+
+/// An `ncclUniqueId`, or the host's name for a communicator.
+using CommunicatorId = std::array<std::byte, 128>;
+
+/// What a leader needs to find the others.
+struct Rendezvous {
+  CommunicatorId id{};
+  /// Its own place among the leaders, and the process of each.
+  int rank = 0;
+  std::vector<int> processes{};
+  /// The host back end's way to them.
+  std::shared_ptr<Mail> mail{};
+};
+
+/// One step of a collective, in place on contiguous data.
+struct Exchange {
+  enum class Kind : std::uint8_t { all_reduce, reduce, broadcast, send, receive };
+  Kind kind = Kind::all_reduce;
+  View data{};
+  /// The root, or the other end.
+  int peer = 0;
+  /// A mean is a sum here.
+  ReduceOp op = ReduceOp::sum;
+  /// What this leader does with the data.
+  bool reads = true, writes = true;
+};
+
+/// Asked while a call waits for other leaders. If it says yes, the call throws.
+using GiveUp = std::function<bool()>;
+
+/// One leader's end. Its calls may block until every leader makes them. Destroying it aborts it.
+class Communicator : public Resource {
+ public:
+  using Resource::Resource;
+
+  /// Ends unfinished exchanges early, with wrong data and no error. Any thread may call it.
+  virtual void abort() noexcept = 0;
+
+ private:
+  friend class Device;
+  /// The steps proceed together, so their order cannot cause a deadlock.
+  virtual void run(DeviceStream& stream, std::span<const Exchange> steps,
+                   const GiveUp& give_up) = 0;
+};
+
+}  // namespace troupe::detail

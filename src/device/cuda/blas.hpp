@@ -1,0 +1,62 @@
+// A worker's cuBLAS handles, and products through cuBLASLt.
+#pragma once
+
+#include <array>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include <cublasLt.h>
+
+#include "device/cuda/replays.hpp"
+
+namespace troupe::detail {
+
+class Blas {
+ public:
+  explicit Blas(const Options& options) : tune_(options.tune_products), replay_(options.graphs) {}
+
+  /// For a worker that has only some of its GPU's SMs. Call it before any product.
+  void limit_to(int sm_count) { sm_target_ = sm_count; }
+
+  /// The handle, bound to the stream and its workspace, with cuBLAS's default modes.
+  cublasHandle_t bind(int handle, CudaQueue& stream);
+  void matmul(int handle, CudaQueue& stream, const op::Matmul& matmul, std::span<const View> views);
+
+ private:
+  using MatrixLayout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
+  /// Asking cuBLASLt for an algorithm costs several launches, so the answer is kept.
+  struct Plan {
+    Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation;
+    MatrixLayout out, a, b;
+    std::optional<cublasLtMatmulAlgo_t> algorithm;
+    std::size_t workspace_bytes = 0;
+    /// Counts of all plans' uses. The first is unique to this plan.
+    std::uint64_t first_used = 0;
+    std::uint64_t last_used = 0;
+  };
+  using Key = std::array<Index, 22>;
+  static constexpr std::size_t max_plans = 1024;
+
+  cublasHandle_t handle_at(int index);
+  Plan& plan_for(cublasLtHandle_t handle, const op::Matmul& matmul, std::span<const View> views);
+  Plan make_plan(cublasLtHandle_t handle, const op::Matmul& matmul,
+                 std::span<const View> views) const;
+  static cublasStatus_t multiply(cublasLtHandle_t handle, const Plan& plan,
+                                 const cublasLtMatmulAlgo_t& algorithm, const op::Matmul& matmul,
+                                 std::span<const View> views, std::span<std::byte> workspace,
+                                 cudaStream_t stream);
+  /// False if cuBLASLt has no algorithm for this.
+  bool try_matmul(cublasLtHandle_t handle, CudaQueue& stream, const op::Matmul& matmul,
+                  std::span<const View> views);
+
+  bool tune_;
+  bool replay_;
+  std::int32_t sm_target_ = 0;
+  std::vector<Owned<cublasHandle_t, cublasDestroy_v2>> handles_;
+  std::map<Key, Plan> plans_;
+  std::uint64_t uses_ = 0;
+  Replays replays_;
+};
+
+}  // namespace troupe::detail

@@ -1,0 +1,71 @@
+// Which runs are worth compiling, one at a time and on another thread.
+#include "device/cuda/compiled.hpp"
+
+#include <utility>
+
+namespace troupe::detail {
+
+namespace {
+
+using kernels::CompiledJob;
+
+constexpr std::size_t max_kernels = 512;
+// Below this, a launch takes longer than walking the steps does.
+constexpr Index least_elements = Index{1} << 18;
+
+}  // namespace
+
+CompiledKernels::CompiledKernels(Compilation when, const DeviceProperties& gpu)
+    : architecture_((10 * gpu.compute_major) + gpu.compute_minor),
+      when_(can_compile(architecture_) ? when : Compilation::never) {}
+
+void CompiledKernels::collect() {
+  Kernel& kernel = *std::exchange(compiling_, nullptr);
+  try {
+    const std::vector<char> cubin = cubin_.get();
+    cudaLibrary_t library = nullptr;
+    check(cudaLibraryLoadData(&library, cubin.data(), nullptr, nullptr, 0, nullptr, nullptr, 0));
+    kernel.library.reset(library);
+    check(cudaLibraryGetKernel(&kernel.handle, library, "fused"));
+  } catch (const Error&) {
+    kernel.failed = true;
+    if (when_ == Compilation::at_once) throw;
+  }
+}
+
+bool CompiledKernels::try_launch(CudaQueue& queue, const op::Fused& fused,
+                                 const kernels::FusedPlan& plan) {
+  if (when_ == Compilation::never || plan.count < least_elements) return false;
+  const std::optional<KernelForm> form = KernelForm::of(fused, plan);
+  if (!form) return false;
+  if (compiling_ != nullptr &&
+      cubin_.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
+    collect();
+
+  std::string key = form->key();
+  auto known = kernels_.find(key);
+  if (known == kernels_.end()) {
+    if (kernels_.size() == max_kernels) return false;
+    if (compiling_ != nullptr) {
+      queue.provisional = true;
+      return false;
+    }
+    cubin_ = std::async(std::launch::async, compile_kernel, form->source(), architecture_);
+    known = kernels_.try_emplace(std::move(key)).first;
+    compiling_ = &known->second;
+    if (when_ == Compilation::at_once) collect();
+  }
+  if (known->second.handle == nullptr) {
+    queue.provisional = !known->second.failed;
+    return false;
+  }
+
+  CompiledJob job = form->job();
+  void* argument = &job;
+  const Index blocks = divide_up(job.packs, Index{CompiledJob::threads} * CompiledJob::packs_each);
+  queue.launch(known->second.handle, {static_cast<unsigned>(blocks), CompiledJob::threads, 0, true},
+               &argument);
+  return true;
+}
+
+}  // namespace troupe::detail

@@ -1,0 +1,227 @@
+// The CUDA back end.
+#include <limits>
+
+#include "device/cuda/blas.hpp"
+#include "device/cuda/communicator.hpp"
+#include "device/cuda/compiled.hpp"
+#include "device/cuda/event.hpp"
+#include "device/cuda/graph.hpp"
+#include "device/cuda/share.hpp"
+#include "device/platform.hpp"
+
+namespace troupe::detail {
+namespace {
+
+CudaQueue& own(DeviceStream& stream) { return static_cast<CudaQueue&>(stream); }
+void copy(CudaQueue& stream, std::span<const View> views) {
+  const kernels::MapPlan plan = kernels::plan_copy(views);
+  // A copy between two pinned buffers would run on this thread, after waiting for the stream.
+  const bool on_host = views[0].memory == Memory::pinned && views[1].memory == Memory::pinned;
+  const std::size_t bytes = plan.count * size_of(plan.type);
+  // In a graph, a small copy starts sooner as a kernel than on a copy engine.
+  const bool small = stream.in_graph() && bytes <= (std::size_t{128} << 10);
+  if (is_plain_copy(plan) && small && try_kernel_copy(stream, views[0], views[1], bytes)) return;
+  if (is_plain_copy(plan) && !on_host) {
+    check(cudaMemcpyAsync(views[0].data, views[1].data, bytes, cudaMemcpyDefault, stream.stream()));
+  } else if (!try_transpose(stream, plan)) {
+    launch_map(stream, plan);
+  }
+}
+
+class CudaDevice final : public Device {
+ public:
+  CudaDevice(const Platform& platform, Owner owner, const Options& options)
+      : Device(owner, platform.usable_from(owner.gpu)),
+        sm_count_(platform.gpus[owner.gpu].properties.sm_count),
+        blas_(options),
+        compiled_(options.compile, platform.gpus[owner.gpu].properties) {
+    check(cudaSetDevice(platform.gpus[owner.gpu].ordinal));
+    const auto gpus = static_cast<int>(platform.gpus.size());
+    if (const auto sharing = static_cast<int>(divide_up(platform.workers - owner.gpu, gpus));
+        options.split_sms && sharing > 1) {
+      sm_count_ =
+          share_.emplace(platform.gpus[owner.gpu].ordinal, owner.worker / gpus, sharing).sm_count();
+      blas_.limit_to(sm_count_);
+    }
+    make_pool(platform.gpus[owner.gpu].ordinal);
+    open_to_peers(platform, static_cast<bool>(options.make_allocator));
+    if (options.make_allocator) allocator_ = options.make_allocator(owner.worker);
+  }
+
+  // The allocator may need the share, which goes before the base class does.
+  ~CudaDevice() override { allocator_.reset(); }
+
+  void trim(std::span<DeviceStream* const> streams) override {
+    // The pool releases only memory whose free the host has seen finish.
+    for (DeviceStream* stream : streams) check(cudaStreamSynchronize(own(*stream).stream()));
+    check(cudaMemPoolTrimTo(pool_.get(), 0));
+  }
+
+  MemoryInfo memory_info() const override {
+    MemoryInfo info;
+    check(cudaMemGetInfo(&info.free, &info.total));
+    std::uint64_t reserved = 0;
+    std::uint64_t used = 0;
+    check(cudaMemPoolGetAttribute(pool_.get(), cudaMemPoolAttrReservedMemCurrent, &reserved));
+    check(cudaMemPoolGetAttribute(pool_.get(), cudaMemPoolAttrUsedMemCurrent, &used));
+    info.cached = reserved - used;
+    return info;
+  }
+
+  CommunicatorId make_communicator_id() override { return make_nccl_id(); }
+
+  std::unique_ptr<Communicator> connect(const Rendezvous& rendezvous,
+                                        const GiveUp& give_up) override {
+    return connect_nccl(owner(), rendezvous, give_up);
+  }
+
+ private:
+  void make_pool(int ordinal) {
+    cudaMemPoolProps properties{};
+    properties.allocType = cudaMemAllocationTypePinned;
+    properties.location = {cudaMemLocationTypeDevice, ordinal};
+    cudaMemPool_t pool = nullptr;
+    check(cudaMemPoolCreate(&pool, &properties));
+    pool_.reset(pool);
+    std::uint64_t keep_everything = std::numeric_limits<std::uint64_t>::max();
+    check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keep_everything));
+    // Or the pool would make one stream wait for another, only to reuse its memory.
+    int no = 0;
+    check(cudaMemPoolSetAttribute(pool, cudaMemPoolReuseAllowInternalDependencies, &no));
+  }
+
+  // A pool grants access itself. A user's allocator may use cudaMalloc, whose memory the reader
+  // has to ask for.
+  void open_to_peers(const Platform& platform, bool users_allocator) {
+    const int own_gpu = owner().gpu;
+    for (int other = 0; other < std::ssize(platform.gpus); ++other) {
+      if (other == own_gpu) continue;
+      const Gpu& peer = platform.gpus[other];
+      if (peer.reaches[own_gpu]) {
+        const cudaMemAccessDesc access{{cudaMemLocationTypeDevice, peer.ordinal},
+                                       cudaMemAccessFlagsProtReadWrite};
+        check(cudaMemPoolSetAccess(pool_.get(), &access, 1));
+      }
+      if (users_allocator && platform.gpus[own_gpu].reaches[other]) {
+        const cudaError_t status = cudaDeviceEnablePeerAccess(peer.ordinal, 0);
+        static_cast<void>(cudaGetLastError());
+        if (status != cudaErrorPeerAccessAlreadyEnabled) check(status);
+      }
+    }
+  }
+
+  std::unique_ptr<DeviceStream> do_make_stream(StreamKind kind) override {
+    return std::make_unique<CudaStream>(owner(), kind, pool_.get(), sm_count_);
+  }
+
+  std::unique_ptr<DeviceEvent> do_make_event(bool timed) override {
+    auto result = std::make_unique<CudaEvent>(owner());
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreateWithFlags(&event, timed ? cudaEventDefault : cudaEventDisableTiming));
+    result->event.reset(event);
+    return result;
+  }
+
+  void do_record(DeviceEvent& event, DeviceStream& stream) override {
+    check(cudaEventRecord(raw(event), own(stream).stream()));
+  }
+  void do_wait(DeviceStream& stream, const DeviceEvent& event) override {
+    check(cudaStreamWaitEvent(own(stream).stream(), raw(event), 0));
+  }
+
+  bool do_finished(const DeviceEvent& event) override {
+    const cudaError_t status = cudaEventQuery(raw(event));
+    if (status == cudaErrorNotReady) return false;
+    check(status);
+    return true;
+  }
+
+  double do_seconds_between(const DeviceEvent& start, const DeviceEvent& end) override {
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, raw(start), raw(end)));
+    return milliseconds / 1e3;
+  }
+
+  void* do_allocate(std::size_t bytes, Memory memory, DeviceStream& stream) override {
+    void* data = nullptr;
+    const cudaError_t status =
+        memory == Memory::pinned
+            ? cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped)
+            : cudaMallocFromPoolAsync(&data, bytes, pool_.get(), own(stream).stream());
+    if (status == cudaErrorMemoryAllocation) {
+      static_cast<void>(cudaGetLastError());
+      return nullptr;
+    }
+    check(status);
+    return data;
+  }
+
+  void do_free(const Block& block, DeviceStream& stream) override {
+    check(block.memory == Memory::pinned ? cudaFreeHost(block.data)
+                                         : cudaFreeAsync(block.data, own(stream).stream()));
+  }
+  bool has_ordered_pool() const override { return true; }
+
+  void do_run(DeviceStream& stream, const Op& op, std::span<const View> views,
+              const RunOptions& options) override {
+    CudaQueue& queue = own(stream);
+    if (const auto* map = std::get_if<op::Map>(&op)) {
+      launch_map(queue, kernels::plan_map(*map, views));
+    } else if (std::holds_alternative<op::Copy>(op)) {
+      copy(queue, views);
+    } else if (const auto* matmul = std::get_if<op::Matmul>(&op)) {
+      blas_.matmul(options.blas_handle, queue, *matmul, views);
+    } else if (const auto* reduce = std::get_if<op::Reduce>(&op)) {
+      launch_reduce(queue, *reduce, views);
+    } else if (const auto* combine = std::get_if<op::Combine>(&op)) {
+      if (!try_vector_combine(queue, *combine, views)) launch_portable(queue, op, views, nullptr);
+    } else if (const auto* softmax = std::get_if<op::Softmax>(&op)) {
+      launch_softmax(queue, *softmax, views);
+    } else {
+      launch_portable(queue, op, views, options.flag);
+    }
+    queue.end_op();
+  }
+
+  void do_run_fused(DeviceStream& stream, const op::Fused& fused,
+                    std::span<const View> views) override {
+    const kernels::FusedPlan plan = kernels::plan_fused(views);
+    if (!compiled_.try_launch(own(stream), fused, plan)) launch_fused(own(stream), fused, plan);
+  }
+  std::unique_ptr<DeviceGraph> do_capture(DeviceStream& stream, std::span<const NodeOrder> nodes,
+                                          const DeviceGraph::Enqueue& enqueue) override {
+    return capture_on_gpu(static_cast<CudaStream&>(stream), nodes, enqueue);
+  }
+
+  void do_enqueue(DeviceStream& stream, std::function<void()> function) override {
+    own(stream).enqueue(std::move(function));
+  }
+
+  std::span<std::byte> do_scratch(DeviceStream& stream, std::size_t bytes) override {
+    bytes = std::max(bytes, own(stream).usual_scratch());
+    return {own(stream).scratch(bytes), bytes};
+  }
+  void* do_blas(DeviceStream& stream, int handle) override {
+    return blas_.bind(handle, own(stream));
+  }
+
+  void do_end_op(DeviceStream& stream) override {
+    check(cudaGetLastError());
+    own(stream).end_op();
+  }
+
+  std::optional<SmShare> share_;
+  int sm_count_;
+  Owned<cudaMemPool_t, cudaMemPoolDestroy> pool_;
+  Blas blas_;
+  CompiledKernels compiled_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> open_cuda_device(const Platform& platform, Owner owner,
+                                         const Options& options) {
+  return std::make_unique<CudaDevice>(platform, owner, options);
+}
+
+}  // namespace troupe::detail

@@ -1,0 +1,76 @@
+// Finds and describes the GPUs, without creating a context on any.
+#include <fmt/core.h>
+
+#include "device/cuda/check.hpp"
+#include "device/platform.hpp"
+
+namespace troupe::detail {
+namespace {
+
+DeviceProperties properties_of(int ordinal) {
+  cudaDeviceProp gpu{};
+  check(cudaGetDeviceProperties(&gpu, ordinal));
+  // CUDA 13 has these only as attributes.
+  const auto attribute = [&](cudaDeviceAttr which) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, which, ordinal));
+    return value;
+  };
+  return {.name = static_cast<const char*>(gpu.name),
+          .compute_major = gpu.major,
+          .compute_minor = gpu.minor,
+          .sm_count = gpu.multiProcessorCount,
+          .clock_khz = attribute(cudaDevAttrClockRate),
+          .warp_size = gpu.warpSize,
+          .max_threads_per_block = gpu.maxThreadsPerBlock,
+          .registers_per_block = gpu.regsPerBlock,
+          .shared_memory_per_block = gpu.sharedMemPerBlock,
+          .global_memory = gpu.totalGlobalMem,
+          .constant_memory = gpu.totalConstMem,
+          .max_pitch = gpu.memPitch,
+          .max_texture_1d = static_cast<std::size_t>(gpu.maxTexture1D),
+          .max_texture_1d_linear =
+              static_cast<std::size_t>(attribute(cudaDevAttrMaxTexture1DLinearWidth)),
+          .texture_alignment = gpu.textureAlignment,
+          .pci_domain = gpu.pciDomainID,
+          .pci_bus = gpu.pciBusID,
+          .pci_device = gpu.pciDeviceID,
+          .compute_mode = attribute(cudaDevAttrComputeMode),
+          .integrated = gpu.integrated != 0,
+          .can_map_host_memory = gpu.canMapHostMemory != 0,
+          .copies_overlap_compute = gpu.asyncEngineCount > 0,
+          .kernels_time_out = attribute(cudaDevAttrKernelExecTimeout) != 0};
+}
+
+}  // namespace
+
+int count_cuda_gpus(std::string& why_none) {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaSuccess && count > 0) return count;
+  static_cast<void>(cudaGetLastError());
+  int driver = 0;
+  static_cast<void>(cudaDriverGetVersion(&driver));
+  why_none = driver == 0 ? "no NVIDIA driver is installed"
+                         : fmt::format("no GPU is usable: {}", cudaGetErrorString(status));
+  return 0;
+}
+
+std::vector<Gpu> describe_cuda_gpus(const std::vector<int>& ordinals) {
+  std::vector<Gpu> gpus;
+  for (const int ordinal : ordinals) {
+    Gpu& gpu = gpus.emplace_back(Gpu{.ordinal = ordinal, .properties = properties_of(ordinal)});
+    cudaDeviceProp description{};
+    check(cudaGetDeviceProperties(&description, ordinal));
+    for (const char byte : description.uuid.bytes)
+      gpu.identity += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+    for (const int other : ordinals) {
+      int reaches = 1;
+      if (other != ordinal) check(cudaDeviceCanAccessPeer(&reaches, ordinal, other));
+      gpu.reaches.push_back(reaches != 0);
+    }
+  }
+  return gpus;
+}
+
+}  // namespace troupe::detail

@@ -1,0 +1,241 @@
+// Builds a graph by capturing one stream, whose dependencies are set by hand before each node. So
+// libraries' launches are captured like troupe's own, and the edges are still the true ones.
+#include "device/cuda/graph.hpp"
+
+#include <algorithm>
+#include <deque>
+#include <utility>
+
+namespace troupe::detail {
+namespace {
+
+using Ends = std::vector<cudaGraphNode_t>;
+
+/// The nodes that the next captured work would wait for.
+Ends ends_of(cudaStream_t stream) {
+  cudaStreamCaptureStatus status{};
+  const cudaGraphNode_t* nodes = nullptr;
+  std::size_t count = 0;
+#if CUDART_VERSION >= 13000
+  const cudaGraphEdgeData* edges = nullptr;
+  check(cudaStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &nodes, &edges, &count));
+#else
+  check(cudaStreamGetCaptureInfo_v2(stream, &status, nullptr, nullptr, &nodes, &count));
+#endif
+  return {nodes, nodes + count};
+}
+
+void set_ends(cudaStream_t stream, Ends ends) {
+  std::ranges::sort(ends);
+  ends.erase(std::unique(ends.begin(), ends.end()), ends.end());
+#if CUDART_VERSION >= 13000
+  check(cudaStreamUpdateCaptureDependencies(stream, ends.data(), nullptr, ends.size(),
+                                            cudaStreamSetCaptureDependencies));
+#else
+  check(cudaStreamUpdateCaptureDependencies(stream, ends.data(), ends.size(),
+                                            cudaStreamSetCaptureDependencies));
+#endif
+}
+
+// See `follow_predecessor`, which only code compiled for Hopper or later has.
+bool may_start_early(const void* kernel, const Ends& before) {
+  if (before.size() != 1) return false;
+  cudaGraphNodeType type{};
+  check(cudaGraphNodeGetType(before[0], &type));
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  return type == cudaGraphNodeTypeKernel && attributes.ptxVersion >= 90;
+}
+
+struct Node {
+  /// troupe's own kernels, in the order of their launches.
+  std::vector<cudaGraphNode_t> kernels;
+  std::byte* scratch = nullptr;
+};
+
+/// What captured work refers to. It lives as long as the graph.
+class Belongings {
+ public:
+  explicit Belongings(CudaStream& home) : home_(home) {}
+  Belongings(const Belongings&) = delete;
+  Belongings& operator=(const Belongings&) = delete;
+  ~Belongings() {
+    for (void* area : areas_) static_cast<void>(cudaFreeAsync(area, home_.stream()));
+  }
+
+  /// Makes `area` at least this large. Earlier nodes keep the memory that it had.
+  std::byte* grow(std::span<std::byte>& area, std::size_t bytes) {
+    if (bytes > area.size()) {
+      bytes = std::max(bytes, area.size() * 3 / 2);
+      void* data = nullptr;
+      check(cudaMallocFromPoolAsync(&data, bytes, home_.pool(), home_.stream()));
+      areas_.push_back(data);
+      area = {static_cast<std::byte*>(data), bytes};
+    }
+    return area.data();
+  }
+
+  std::deque<std::function<void()>> functions;
+
+ private:
+  CudaStream& home_;
+  std::vector<void*> areas_;
+};
+
+class Track final : public CudaQueue {
+ public:
+  Track(const CudaStream& home, cudaStream_t capturing, Belongings& belongings)
+      : CudaQueue(home.owner(), home.sm_count()), capturing_(capturing), belongings_(belongings) {}
+
+  void drain() noexcept override {}
+  cudaStream_t stream() const override { return capturing_; }
+  std::byte* scratch(std::size_t bytes) override {
+    return node->scratch = belongings_.grow(scratch_, bytes);
+  }
+  std::byte* workspace(std::size_t bytes) override { return belongings_.grow(workspace_, bytes); }
+
+  void launch(const void* kernel, kernels::Grid grid, void** arguments) override {
+    cudaLaunchAttribute early{};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{
+        grid.blocks,
+        dim3(grid.threads),
+        grid.shared_bytes,
+        capturing_,
+        &early,
+        follows && may_start_early(kernel, ends_of(capturing_)) ? 1U : 0U};
+    check(cudaLaunchKernelExC(&config, kernel, arguments));
+    node->kernels.push_back(ends_of(capturing_).at(0));
+  }
+
+  void enqueue(std::function<void()> function) override {
+    const auto call = [](void* data) { (*static_cast<std::function<void()>*>(data))(); };
+    check(cudaLaunchHostFunc(capturing_, call,
+                             &belongings_.functions.emplace_back(std::move(function))));
+  }
+
+  /// The one that is being captured.
+  Node* node = nullptr;
+  /// It is the only one that waits for its predecessor. Where a graph forks, an early start would
+  /// take SMs from the other branch.
+  bool follows = false;
+
+ private:
+  cudaStream_t capturing_;
+  Belongings& belongings_;
+  std::span<std::byte> scratch_;
+  std::span<std::byte> workspace_;
+};
+
+/// Takes an op's launches again, and puts each in the place of the one that was captured.
+class Reviser final : public CudaQueue {
+ public:
+  Reviser(const CudaStream& home, cudaGraphExec_t graph, const Node& node)
+      : CudaQueue(home.owner(), home.sm_count()), graph_(graph), node_(node) {}
+
+  void drain() noexcept override {}
+  cudaStream_t stream() const override { return nullptr; }
+  std::byte* scratch(std::size_t /*bytes*/) override { return node_.scratch; }
+  std::byte* workspace(std::size_t /*bytes*/) override { refuse(); }
+  void enqueue(std::function<void()> /*function*/) override { refuse(); }
+
+  void launch(const void* kernel, kernels::Grid grid, void** arguments) override {
+    const cudaKernelNodeParams parameters{const_cast<void*>(kernel),
+                                          grid.blocks,
+                                          dim3(grid.threads),
+                                          static_cast<unsigned>(grid.shared_bytes),
+                                          arguments,
+                                          nullptr};
+    check(cudaGraphExecKernelNodeSetParams(graph_, node_.kernels.at(launches_++), &parameters));
+  }
+
+ private:
+  [[noreturn]] static void refuse() {
+    throw Error(ErrorCode::device, "only troupe's own kernels can be revised");
+  }
+
+  cudaGraphExec_t graph_;
+  const Node& node_;
+  std::size_t launches_ = 0;
+};
+
+class CudaGraph final : public DeviceGraph {
+ public:
+  CudaGraph(CudaStream& home, std::span<const NodeOrder> order, const Enqueue& enqueue)
+      : DeviceGraph(home.owner()), home_(home), belongings_(home), nodes_(order.size()) {
+    const OwnedStream capturing = make_cuda_stream();
+    std::deque<Track> tracks;
+    for (int i = 0; i < NodeOrder::max_tracks; ++i)
+      tracks.emplace_back(home, capturing.get(), belongings_);
+    graph_ = capture_stream(capturing.get(), [&] {
+      std::vector<int> followers(order.size());
+      for (const NodeOrder& node : order) {
+        for (const int earlier : node.after) ++followers[earlier];
+      }
+      std::vector<Ends> ends(order.size());
+      for (std::size_t i = 0; i < order.size(); ++i) {
+        Ends before;
+        for (const int earlier : order[i].after)
+          before.insert(before.end(), ends[earlier].begin(), ends[earlier].end());
+        set_ends(capturing.get(), std::move(before));
+        tracks[order[i].track].node = &nodes_[i];
+        tracks[order[i].track].follows =
+            order[i].after.size() == 1 && followers[order[i].after[0]] == 1;
+        enqueue(i, tracks[order[i].track]);
+        ends[i] = ends_of(capturing.get());
+        if (std::exchange(tracks[order[i].track].provisional, false))
+          provisional.push_back(static_cast<int>(i));
+      }
+    });
+    runnable_ = instantiate(graph_.get());
+  }
+
+ private:
+  void revise(std::size_t node, const Enqueue& enqueue) override {
+    Reviser reviser(home_, runnable_.get(), nodes_[node]);
+    enqueue(node, reviser);
+    if (!reviser.provisional) std::erase(provisional, node);
+  }
+
+  void launch(DeviceStream& stream) override {
+    check(cudaGraphLaunch(runnable_.get(), static_cast<CudaStream&>(stream).stream()));
+  }
+
+  CudaStream& home_;
+  Belongings belongings_;
+  std::vector<Node> nodes_;
+  /// Revising names nodes of this.
+  OwnedGraph graph_;
+  OwnedGraphExec runnable_;
+};
+
+}  // namespace
+
+OwnedGraph capture_stream(cudaStream_t stream, const std::function<void()>& enqueue) {
+  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
+  cudaGraph_t graph = nullptr;
+  try {
+    enqueue();
+  } catch (...) {
+    static_cast<void>(cudaStreamEndCapture(stream, &graph));
+    const OwnedGraph abandoned(graph);
+    static_cast<void>(cudaGetLastError());
+    throw;
+  }
+  check(cudaStreamEndCapture(stream, &graph));
+  return OwnedGraph(graph);
+}
+
+OwnedGraphExec instantiate(cudaGraph_t graph) {
+  cudaGraphExec_t runnable = nullptr;
+  check(cudaGraphInstantiateWithFlags(&runnable, graph, 0));
+  return OwnedGraphExec(runnable);
+}
+
+std::unique_ptr<DeviceGraph> capture_on_gpu(CudaStream& home, std::span<const NodeOrder> nodes,
+                                            const DeviceGraph::Enqueue& enqueue) {
+  return std::make_unique<CudaGraph>(home, nodes, enqueue);
+}
+
+}  // namespace troupe::detail

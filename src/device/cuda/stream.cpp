@@ -1,0 +1,78 @@
+// Makes a stream, launches on it, and grows its scratch space in stream order.
+#include "device/cuda/stream.hpp"
+
+#include <algorithm>
+#include <tuple>
+#include <utility>
+
+namespace troupe::detail {
+namespace {
+
+constexpr std::size_t scratch_kept = std::size_t{64} << 20;
+
+}  // namespace
+
+OwnedStream make_cuda_stream(StreamKind kind) {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithPriority(
+      &stream, kind == StreamKind::blocking ? cudaStreamDefault : cudaStreamNonBlocking,
+      kind == StreamKind::urgent ? -1 : 0));
+  return OwnedStream(stream);
+}
+
+CudaStream::CudaStream(Owner owner, StreamKind kind, cudaMemPool_t pool, int sm_count)
+    : CudaQueue(owner, sm_count),
+      stream_(make_cuda_stream(kind)),
+      pool_(pool),
+      driver_launch_(TROUPE_DRIVER(cuLaunchKernel)) {}
+
+CudaStream::~CudaStream() {
+  for (const std::span<std::byte> area : {scratch_, workspace_}) {
+    if (!area.empty()) static_cast<void>(cudaFreeAsync(area.data(), stream()));
+  }
+  drain();
+}
+
+void CudaStream::launch(const void* kernel, kernels::Grid grid, void** arguments) {
+  cudaFunction_t& function = functions_[kernel];
+  // The driver takes a compiled kernel's handle in the place of a function.
+  if (grid.compiled) function = static_cast<cudaFunction_t>(const_cast<void*>(kernel));
+  if (function == nullptr) check(cudaGetFuncBySymbol(&function, kernel));
+  check(driver_launch_(function, grid.blocks, 1, 1, grid.threads, 1, 1, grid.shared_bytes, stream(),
+                       arguments, nullptr));
+}
+
+void CudaStream::enqueue(std::function<void()> function) {
+  using Function = std::function<void()>;
+  auto owned = std::make_unique<Function>(std::move(function));
+  const auto call = [](void* data) {
+    (*std::unique_ptr<Function>(static_cast<Function*>(data)))();
+  };
+  check(cudaLaunchHostFunc(stream(), call, owned.get()));
+  std::ignore = owned.release();
+}
+
+void CudaStream::replace(std::span<std::byte>& area, std::size_t bytes) {
+  if (!area.empty()) check(cudaFreeAsync(std::exchange(area, {}).data(), stream()));
+  if (bytes == 0) return;
+  void* data = nullptr;
+  check(cudaMallocFromPoolAsync(&data, bytes, pool_, stream()));
+  area = {static_cast<std::byte*>(data), bytes};
+}
+
+std::byte* CudaStream::scratch(std::size_t bytes) {
+  bytes = std::max(bytes, usual_scratch());
+  if (bytes > scratch_.size()) replace(scratch_, bytes);
+  return scratch_.data();
+}
+
+void CudaStream::end_op() {
+  if (scratch_.size() > scratch_kept) replace(scratch_, 0);
+}
+
+std::byte* CudaStream::workspace(std::size_t /*bytes*/) {
+  if (workspace_.empty()) replace(workspace_, max_workspace);
+  return workspace_.data();
+}
+
+}  // namespace troupe::detail

@@ -1,0 +1,139 @@
+// Turns options into a back end, a list of GPUs and a number of workers.
+#include "device/platform.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include <fmt/core.h>
+#include <sched.h>
+
+#include "device/mpi.hpp"
+
+namespace troupe::detail {
+namespace {
+
+constexpr int max_workers = 1024;
+constexpr int default_host_workers = 2;
+
+[[noreturn]] void reject(const std::string& why, ErrorCode code = ErrorCode::invalid_argument) {
+  throw Error(code, "Runtime: " + why);
+}
+
+void validate(const Options& options) {
+  if (options.workers < 0 || options.workers > max_workers) {
+    reject(fmt::format("workers is {}; use 1 to {}, or 0 for the default", options.workers,
+                       max_workers));
+  }
+  if (options.simulated_gpus < 1 || options.simulated_gpus > max_workers) {
+    reject(fmt::format("simulated_gpus is {}; use 1 to {}", options.simulated_gpus, max_workers));
+  }
+  if (options.check && (options.backend == Backend::cuda || !options.gpus.empty())) {
+    reject("check needs the host back end");
+  }
+  if (std::isnan(options.watchdog.count()) || options.watchdog.count() < 0)
+    reject("watchdog must be 0 or more");
+  if (options.simulated_gpus > 1 && options.backend != Backend::host && !options.check) {
+    reject("simulated_gpus needs .backend = Backend::host");
+  }
+  if (!options.gpus.empty() && options.backend == Backend::host) {
+    reject("gpus names real GPUs, which the host back end does not use; see simulated_gpus");
+  }
+  const Limits& limits = options.limits;
+  if (std::min({limits.inbox_commands, limits.inbox_bytes, limits.flight_commands,
+                limits.flight_bytes, limits.memory_bytes}) == 0) {
+    reject("every field of limits must be at least 1");
+  }
+}
+
+std::vector<int> chosen_ordinals(const Options& options, int visible, Neighbours neighbours) {
+  std::vector<int> ordinals = options.gpus;
+  for (const int ordinal : ordinals) {
+    if (ordinal < 0 || ordinal >= visible) {
+      reject(fmt::format("there is no GPU {}; {} are visible", ordinal, visible),
+             ErrorCode::unavailable);
+    }
+    if (std::ranges::count(ordinals, ordinal) > 1) {
+      reject(fmt::format("gpus lists GPU {} twice; to share it, raise workers", ordinal));
+    }
+  }
+  if (ordinals.empty()) {
+    const int first = visible * neighbours.index / neighbours.count;
+    ordinals.resize(std::max(1, (visible * (neighbours.index + 1) / neighbours.count) - first));
+    std::iota(ordinals.begin(), ordinals.end(), first);
+  }
+  if (options.workers > 0 && options.workers < std::ssize(ordinals))
+    ordinals.resize(options.workers);
+  return ordinals;
+}
+
+}  // namespace
+
+bool started_as_job() {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe)
+  const auto variable = [](const char* name) { return std::getenv(name); };
+  // Those of Open MPI, of MPICH and its kin, and of Slurm.
+  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
+    const bool has_launcher = name[0] != 'S' || variable("PMIX_RANK") != nullptr;
+    if (const char* size = variable(name); size != nullptr && has_launcher)
+      return std::string_view(size) != "1";
+  }
+  return false;
+}
+
+int available_cores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+Platform choose_platform(const Options& options, Neighbours neighbours) {
+  validate(options);
+  Platform platform{.reason = "asked for",
+                    .workers = options.workers,
+                    .peer_access = options.peer_access,
+                    .neighbours = neighbours};
+  const int visible =
+      options.backend == Backend::host || options.check ? 0 : count_cuda_gpus(platform.reason);
+  if (visible > 0) {
+    platform.backend = Backend::cuda;
+    if (options.backend == Backend::automatic) {
+      platform.reason = fmt::format("found {} GPU{}", visible, visible == 1 ? "" : "s");
+    }
+    platform.gpus = describe_cuda_gpus(chosen_ordinals(options, visible, neighbours));
+    if (platform.workers == 0) platform.workers = static_cast<int>(platform.gpus.size());
+  } else if (options.backend == Backend::cuda || !options.gpus.empty()) {
+    reject("CUDA was asked for, but " + platform.reason, ErrorCode::unavailable);
+  } else {
+    if (platform.workers == 0) {
+      platform.workers =
+          std::max(neighbours.in_job ? 1 : default_host_workers, options.simulated_gpus);
+    }
+    platform.gpus = describe_host_gpus(std::min(options.simulated_gpus, platform.workers));
+  }
+  if (options.check) {
+    platform.reason = fmt::format("checking, with seed {}", options.check->seed);
+    platform.checker = std::make_shared<Checker>(options.check->seed);
+    for (const auto& [from, to] : options.check->unreachable) {
+      if (from == to || std::min(from, to) < 0 || std::max(from, to) >= std::ssize(platform.gpus))
+        reject(fmt::format("unreachable names GPUs {} and {}; use two of 0 to {}", from, to,
+                           platform.gpus.size() - 1));
+      platform.gpus[from].reaches[to] = false;
+    }
+  }
+  return platform;
+}
+
+std::vector<bool> Platform::usable_from(int gpu) const {
+  std::vector<bool> usable = peer_access ? gpus[gpu].reaches : std::vector<bool>(gpus.size());
+  usable[gpu] = true;
+  return usable;
+}
+
+std::unique_ptr<Device> Platform::open(int worker, const Options& options) const {
+  auto device = (backend == Backend::cuda ? open_cuda_device : open_host_device)(
+      *this, owner_of(worker), options);
+  device->supervise(checker, options.inject_fault);
+  return device;
+}
+
+}  // namespace troupe::detail

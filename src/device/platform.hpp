@@ -1,0 +1,73 @@
+// Choosing a back end, and what it knows before any worker starts.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "device/device.hpp"
+
+namespace troupe::detail {
+
+struct Gpu {
+  /// CUDA's number for it, or the simulated GPU's.
+  int ordinal = 0;
+  DeviceProperties properties{};
+  /// The same in every process that sees it.
+  std::string identity{};
+  /// Whether it can address each GPU's memory, its own included.
+  std::vector<bool> reaches{};
+};
+
+/// The job's processes on this machine, and this one's place among them.
+struct Neighbours {
+  int index = 0;
+  int count = 1;
+  /// There are other processes, here or elsewhere.
+  bool in_job = false;
+};
+
+struct Platform {
+  Backend backend = Backend::host;
+  /// Why this back end was chosen.
+  std::string reason{};
+  int workers = 0;
+  /// Off, it restricts troupe's own copies only. NCCL finds the links by itself, so memory is still
+  /// opened to every GPU that reaches it.
+  bool peer_access = true;
+  /// Only those that have a worker.
+  std::vector<Gpu> gpus{};
+  Neighbours neighbours{};
+  /// Set in the checking mode.
+  std::shared_ptr<Checker> checker{};
+
+  Owner owner_of(int worker) const { return {worker, worker % static_cast<int>(gpus.size())}; }
+  /// For each GPU, whether this one may use its memory.
+  std::vector<bool> usable_from(int gpu) const;
+  /// Binds the calling thread to the worker's device.
+  std::unique_ptr<Device> open(int worker, const Options& options) const;
+};
+
+/// Throws if the options are invalid, or ask for what this machine or build lacks.
+Platform choose_platform(const Options& options, Neighbours neighbours = {});
+
+/// The cores that this process may run on.
+int available_cores();
+
+// Each back end provides these. A host-only build has stand-ins that find no GPU.
+
+/// 0, with the cause in `why_none`, if no GPU is usable.
+int count_cuda_gpus(std::string& why_none);
+std::vector<Gpu> describe_cuda_gpus(const std::vector<int>& ordinals);
+std::unique_ptr<Device> open_cuda_device(const Platform& platform, Owner owner,
+                                         const Options& options);
+/// These three are for any thread. The streams are of other code, on the GPU with this ordinal.
+std::shared_ptr<const DeviceEvent> record_on_foreign_stream(int ordinal, void* stream);
+void make_foreign_stream_wait(int ordinal, void* stream, const DeviceEvent& event);
+bool is_reachable_from_gpu(int ordinal, const void* data, Memory memory);
+
+std::vector<Gpu> describe_host_gpus(int count);
+std::unique_ptr<Device> open_host_device(const Platform& platform, Owner owner,
+                                         const Options& options);
+
+}  // namespace troupe::detail

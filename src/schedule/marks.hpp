@@ -1,0 +1,61 @@
+// Which bytes of a buffer are spoiled by a failure, or may turn out to be.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/failure.hpp"
+#include "core/layout.hpp"
+
+namespace troupe::detail {
+
+/// The elements that a view covers.
+struct Footprint {
+  Footprint(const Layout& layout, DType type);
+
+  const Layout& layout;
+  DType type;
+  Range range;
+  /// It covers every byte of its range.
+  bool solid;
+};
+
+class MarkSet {
+ public:
+  struct Cleared {
+    FailurePtr failure;
+    /// Every failed command was skipped, so the data is what it was before them.
+    bool intact = true;
+  };
+
+  bool empty() const { return marks_.empty(); }
+  /// Adds what is held against `range` to `upstream`.
+  void collect(Range range, Upstream& upstream);
+  /// Holds `verdict` against the elements. `intact` says that the command never ran.
+  void add(const Footprint& where, const VerdictPtr& verdict, bool intact);
+  /// The elements have been replaced. A view with gaps clears only marks on elements of its own.
+  void overwrite(const Footprint& where);
+  /// Says what is held against the elements, and clears as `overwrite` does. The commands that
+  /// wrote them must have finished.
+  Cleared clear(const Footprint& where);
+
+ private:
+  struct Pattern {
+    Layout layout;
+    DType type;
+  };
+  struct Mark {
+    Range range;
+    VerdictPtr verdict;
+    bool intact;
+    /// Set if the view had gaps.
+    std::shared_ptr<const Pattern> pattern;
+  };
+
+  static bool covers(const Footprint& where, const Mark& mark);
+  void cut(Range range);
+
+  std::vector<Mark> marks_;
+};
+
+}  // namespace troupe::detail

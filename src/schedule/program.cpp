@@ -1,0 +1,184 @@
+// From a recording to each worker's pieces.
+#include "schedule/program.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "schedule/passes.hpp"
+
+namespace troupe::detail {
+namespace {
+
+bool conflicts(const Node& node, std::span<const Slot> slots) {
+  return std::ranges::any_of(node.operands, [&](const Slot& a) {
+    return std::ranges::any_of(slots, [&](const Slot& b) {
+      return a.buffer.id == b.buffer.id && (a.access != Access::read || b.access != Access::read) &&
+             a.range().overlaps(b.range());
+    });
+  });
+}
+
+struct Placed {
+  const Node* node;
+  int meeting;
+};
+
+// Each worker's nodes. A collective moves up to where its operands are ready, so that it overlaps
+// with what was recorded in between, but it never passes another meeting.
+std::vector<std::vector<Placed>> deal(const Recording& recording) {
+  std::vector<std::vector<Placed>> dealt(recording.workers);
+  int meetings = 0;
+  for (const Node& node : recording.nodes) {
+    if (!node.is_meeting()) {
+      dealt[node.worker].push_back({&node, -1});
+      continue;
+    }
+    for (const int worker : node.workers()) {
+      std::vector<Placed>& own = dealt[worker];
+      const auto blocker = std::find_if(own.rbegin(), own.rend(), [&](const Placed& earlier) {
+        return node.kind == Node::Kind::loan || earlier.meeting >= 0 ||
+               conflicts(*earlier.node, node.operands);
+      });
+      own.insert(blocker.base(), {&node, meetings});
+    }
+    ++meetings;
+  }
+  return dealt;
+}
+
+// A graph waits as a whole. So one also ends before the first op that needs a meeting's result, and
+// the ops before that overlap with the meeting.
+std::vector<std::vector<Piece>> cut(const Recording& recording) {
+  std::vector<std::vector<Piece>> pieces;
+  for (const std::vector<Placed>& nodes : deal(recording)) {
+    std::vector<Piece>& own = pieces.emplace_back();
+    std::vector<Slot> awaited;
+    for (const auto& [node, meeting] : nodes) {
+      if (meeting >= 0) {
+        own.push_back({.nodes = {*node}, .meeting = meeting});
+        awaited.insert(awaited.end(), node->operands.begin(), node->operands.end());
+        continue;
+      }
+      const bool waits = conflicts(*node, awaited);
+      if (waits) awaited.clear();
+      if (own.empty() || !own.back().nodes.back().in_graph() || !node->in_graph() || waits)
+        own.emplace_back();
+      own.back().nodes.push_back(*node);
+    }
+  }
+  return pieces;
+}
+
+void merge_nodes(const Recording& recording, std::vector<std::vector<Piece>>& pieces) {
+  std::unordered_map<BufferId, std::size_t> last_use;
+  for (const Node& node : recording.nodes) {
+    for (const Slot& slot : node.operands) last_use[slot.buffer.id] = node.position;
+  }
+  const IsDead is_dead = [&](BufferId id, std::size_t position) {
+    return recording.temporaries.contains(id) && last_use[id] <= position;
+  };
+  for (std::vector<Piece>& own : pieces) {
+    for (Piece& piece : own) {
+      merge_into_products(piece.nodes, is_dead);
+      fuse_elementwise(piece.nodes, is_dead);
+    }
+    std::erase_if(own, [](const Piece& piece) { return piece.nodes.empty(); });
+  }
+}
+
+// Finds the edges, and where each tensor that the function made is born and used.
+ArenaPlan order_pieces(const Recording& recording, int worker, std::vector<Piece>& pieces) {
+  ArenaPlan plan;
+  std::unordered_set<BufferId> born;
+  std::size_t before = 0;
+  for (Piece& piece : pieces) {
+    Ordering ordering = order_nodes(piece.nodes);
+    for (std::size_t i = 0; i < piece.nodes.size(); ++i) {
+      for (std::size_t& count : ordering.behind[i]) count += before;
+      for (const Slot& slot : piece.nodes[i].operands) {
+        const BufferSpec& buffer = slot.buffer;
+        if (buffer.worker != worker || !recording.made.contains(buffer.id)) continue;
+        if (born.insert(buffer.id).second && slot.access == Access::write) {
+          piece.fresh.push_back({{buffer, DType::u8, Access::write,
+                                  Layout::row_major({static_cast<Index>(buffer.bytes)})}});
+        }
+        if (!recording.temporaries.contains(buffer.id)) continue;
+        plan.use(buffer, ordering.behind[i], ordering.order[i].track, before + i);
+        // Or its next user would wait for another worker.
+        if (piece.meeting >= 0) plan.keep(buffer.id);
+      }
+    }
+    before += piece.nodes.size();
+    if (piece.nodes[0].in_graph()) piece.order = std::move(ordering.order);
+  }
+  return plan;
+}
+
+void describe_graph(Piece& piece) {
+  piece.operands = summarise(piece.nodes);
+  std::set<int> addressed;
+  for (std::size_t i = 0; i < piece.nodes.size(); ++i) {
+    const Node& node = piece.nodes[i];
+    if (node.varies()) {
+      piece.varying.push_back(static_cast<int>(i));
+      continue;
+    }
+    for (const Slot& slot : node.operands) addressed.insert(slot.binding);
+  }
+  addressed.erase(Slot::fixed);
+  piece.addressed.assign(addressed.begin(), addressed.end());
+}
+
+void give_binding(Slot& slot, const Recording& recording,
+                  const std::unordered_map<BufferId, std::size_t>& offsets) {
+  if (const auto offset = offsets.find(slot.buffer.id); offset != offsets.end()) {
+    slot.binding = slot.buffer.worker;
+    slot.buffer.id = 0;
+    slot.layout.offset += static_cast<Index>(offset->second / size_of(slot.type));
+  } else if (const auto parameter = recording.parameters.find(slot.buffer.id);
+             parameter != recording.parameters.end()) {
+    slot.binding = recording.workers + parameter->second;
+  }
+}
+
+}  // namespace
+
+Operand resolve(const Slot& slot, std::span<const Binding> bindings) {
+  Operand operand = static_cast<const Operand&>(slot);
+  if (slot.binding != Slot::fixed) {
+    operand.buffer = bindings[slot.binding].buffer;
+    operand.layout.offset += bindings[slot.binding].shift / static_cast<Index>(size_of(slot.type));
+  }
+  return operand;
+}
+
+std::vector<int> Node::workers() const {
+  std::set<int> all{worker};
+  for (const Slot& slot : operands) all.insert(slot.buffer.worker);
+  return {all.begin(), all.end()};
+}
+
+Schedule compile(Recording recording, bool fuse) {
+  for (std::size_t i = 0; i < recording.nodes.size(); ++i) recording.nodes[i].position = i;
+  Schedule schedule{cut(recording), {}};
+  if (fuse) merge_nodes(recording, schedule.pieces);
+
+  std::unordered_map<BufferId, std::size_t> offsets;
+  for (int worker = 0; worker < recording.workers; ++worker) {
+    schedule.arena_bytes.push_back(
+        order_pieces(recording, worker, schedule.pieces[worker]).place(offsets));
+  }
+  for (std::vector<Piece>& own : schedule.pieces) {
+    for (Piece& piece : own) {
+      for (Node& node : piece.nodes) {
+        for (Slot& slot : node.operands) give_binding(slot, recording, offsets);
+      }
+      for (Slot& slot : piece.fresh) give_binding(slot, recording, offsets);
+      piece.fresh = joined_ranges(std::move(piece.fresh));
+      if (!piece.order.empty()) describe_graph(piece);
+    }
+  }
+  return schedule;
+}
+
+}  // namespace troupe::detail

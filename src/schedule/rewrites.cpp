@@ -1,0 +1,143 @@
+// Turning several of a graph's nodes into one.
+#include <algorithm>
+#include <optional>
+
+#include "kernels/formulas.hpp"
+#include "schedule/fusion.hpp"
+#include "schedule/passes.hpp"
+
+namespace troupe::detail {
+namespace {
+
+using kernels::Formulas;
+namespace formula = kernels::formula;
+
+bool overlap(const Operand& a, const Operand& b) {
+  return a.buffer.id == b.buffer.id && a.range().overlaps(b.range());
+}
+
+// The same elements in the same order, under any shapes.
+bool same_run(const Operand& a, const Operand& b) {
+  return a.buffer.id == b.buffer.id && a.range() == b.range() && a.layout.contiguous() &&
+         b.layout.contiguous();
+}
+
+std::optional<Slot> as_bias(Slot slot, Index columns) {
+  const int last = slot.layout.rank() - 1;
+  if (last < 0 || slot.layout.shape[last] != columns ||
+      (columns > 1 && slot.layout.strides[last] != 1) ||
+      slot.range().end - slot.range().begin != columns * size_of(slot.type)) {
+    return std::nullopt;
+  }
+  slot.layout = Layout::row_major({columns}, slot.layout.offset);
+  return slot;
+}
+
+// Makes the product do what `map` does to its result, if BLAS can. `other` is the map's other
+// tensor.
+bool absorb(Node& product, const op::Map& map, const Slot& result, const Slot* other,
+            bool product_first) {
+  auto& matmul = std::get<op::Matmul>(product.op);
+  if (other == nullptr) {
+    const bool relu = map.formula == Formulas::id<formula::Relu>();
+    if (!relu && map.formula != Formulas::id<formula::Gelu>()) return false;
+    matmul.epilogue = relu ? op::Epilogue::relu : op::Epilogue::gelu;
+    return true;
+  }
+  const bool adds = map.formula == Formulas::id<formula::Add>();
+  if (product.operands.size() > 3 || overlap(*other, product.operands[0])) return false;
+  if (!same_run(*other, result)) {
+    const std::optional<Slot> bias = as_bias(*other, product.operands[0].layout.shape[2]);
+    if (!adds || !bias || overlap(*bias, result)) return false;
+    product.operands.push_back(*bias);
+    return true;
+  }
+  const bool scales = map.formula == Formulas::id<formula::Axpby>() && map.constant_mask == 0b0101;
+  const double alpha = scales ? map.constants[product_first ? 0 : 2].real : 1;
+  const double beta = scales ? map.constants[product_first ? 2 : 0].real : 1;
+  // BLAS does not read what it scales by 0, so a NaN there would be lost.
+  if ((!adds && !scales) || static_cast<float>(alpha * matmul.alpha) == 0 ||
+      static_cast<float>(beta) == 0)
+    return false;
+  matmul.alpha *= alpha;
+  matmul.beta = beta;
+  product.operands[0].access = Access::update;
+  return true;
+}
+
+bool try_merge(Node& product, const Node& next, const IsDead& is_dead) {
+  const auto* matmul = std::get_if<op::Matmul>(&product.op);
+  const auto* map = std::get_if<op::Map>(&next.op);
+  if (matmul == nullptr || matmul->epilogue != op::Epilogue::none || map == nullptr ||
+      next.kind != Node::Kind::op || next.operands.size() < 2 || next.operands.size() > 3) {
+    return false;
+  }
+  const Slot out = product.operands[0];
+  const Slot& result = next.operands[0];
+  const bool product_first = same_run(next.operands[1], out);
+  if ((!product_first && !same_run(next.operands.back(), out)) || !result.layout.contiguous() ||
+      std::ranges::any_of(next.operands,
+                          [](const Slot& slot) { return slot.buffer.memory != Memory::device; })) {
+    return false;
+  }
+  if (!same_run(result, out) && (matmul->beta != 0 || !is_dead(out.buffer.id, next.position) ||
+                                 std::ranges::any_of(product.operands, [&](const Slot& slot) {
+                                   return overlap(slot, result);
+                                 }))) {
+    return false;
+  }
+  const Slot* other = next.operands.size() == 2 ? nullptr : &next.operands[product_first ? 2 : 1];
+  if (!absorb(product, *map, result, other, product_first)) return false;
+  Slot& merged = product.operands[0];
+  merged.buffer = result.buffer;
+  merged.layout = Layout::row_major(out.layout.shape, result.layout.offset);
+  product.position = next.position;
+  return true;
+}
+
+}  // namespace
+
+void merge_into_products(std::vector<Node>& nodes, const IsDead& is_dead) {
+  std::vector<Node> merged;
+  for (Node& node : nodes) {
+    if (merged.empty() || !try_merge(merged.back(), node, is_dead))
+      merged.push_back(std::move(node));
+  }
+  nodes = std::move(merged);
+}
+
+void fuse_elementwise(std::vector<Node>& nodes, const IsDead& is_dead) {
+  std::vector<Node> fused;
+  Fusion fusion;
+  Fusion::Kernel kernel;
+  const auto joins = [&](const Node& node) {
+    return node.kind == Node::Kind::op &&
+           fusion.add(node.op, std::vector<Operand>(node.operands.begin(), node.operands.end()));
+  };
+  for (std::size_t first = 0; first < nodes.size();
+       first += std::max<std::size_t>(fusion.size(), 1)) {
+    fusion.clear();
+    while (first + fusion.size() < nodes.size() && joins(nodes[first + fusion.size()])) {
+    }
+    const auto position = [&] { return nodes[first + fusion.size() - 1].position; };
+    while (fusion.size() > 1) {
+      const std::size_t count =
+          fusion.build([&](BufferId id) { return is_dead(id, position()); }, kernel);
+      if (count == fusion.size()) break;
+      fusion.truncate(count);
+    }
+    if (fusion.size() <= 1) {
+      fused.push_back(std::move(nodes[first]));
+    } else if (!kernel.operands.empty()) {
+      Node& node = fused.emplace_back(Node{.kind = Node::Kind::fused,
+                                           .name = nodes[first].name,
+                                           .worker = nodes[first].worker,
+                                           .fused = std::make_shared<const op::Fused>(kernel.fused),
+                                           .position = position()});
+      for (const Operand& operand : kernel.operands) node.operands.push_back({operand});
+    }
+  }
+  nodes = std::move(fused);
+}
+
+}  // namespace troupe::detail

@@ -1,0 +1,309 @@
+// When a batch starts, where it goes, and how requests end.
+#include "serve/batcher.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include <fmt/core.h>
+
+namespace troupe::detail {
+
+namespace {
+
+using namespace std::chrono_literals;
+
+// One fills, one or two are on the device, and one is emptied.
+constexpr int trays_per_replica = 4;
+// With more rows, two groups do better: one is copied and answered while the other is computed.
+constexpr std::int64_t most_gathered = 32;
+
+}  // namespace
+
+Batcher::Batcher(std::deque<ServedCopy>& copies, const std::vector<ServerInput>& ports,
+                 const Server::Model& model, const ServerOptions& options)
+    : options_(options),
+      spins_(copies[0].group.workers()[0].backend() == Backend::cuda),
+      stats_{.name = options.name} {
+  for (ServedCopy& copy : copies) {
+    Crew& crew = crews_.emplace_back();
+    crew.copy = &copy;
+    for (int i = 0; i < trays_per_replica; ++i) {
+      std::unique_ptr<Waiter> waiter(new Waiter{&crew, Tray(copy, i, ports, model, options)});
+      crew.idle.push_back(waiters_.emplace_back(std::move(waiter)).get());
+    }
+  }
+  for (std::int64_t rows = 0; rows < options.max_batch;)
+    stats_.batches[rows = waiters_[0]->tray.size_for(rows + 1)] = 0;
+  for (const auto& waiter : waiters_)
+    waiter->thread = std::thread([this, own = waiter.get()] { serve(*own); });
+  timekeeper_ = std::thread([this] { keep_time(); });
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): only if the host is out of memory.
+Batcher::~Batcher() {
+  close(true);
+  {
+    const std::lock_guard lock(mutex_);
+    ending_ = true;
+  }
+  timer_.notify_all();
+  timekeeper_.join();
+  for (const auto& waiter : waiters_) {
+    waiter->bell.notify_all();
+    waiter->thread.join();
+  }
+}
+
+// It is held for far less time than sleeping on it takes.
+std::unique_lock<std::mutex> Batcher::take_lock() {
+  for (int tries = 0; spins_ && tries < 32; ++tries) {
+    if (mutex_.try_lock()) return {mutex_, std::adopt_lock};
+    // Each try takes the cache line from the holder, so they come ever more rarely.
+    for (const auto again = ServerClock::now() + (100ns * (1 << std::min(tries, 4)));
+         ServerClock::now() < again;) {
+    }
+  }
+  return std::unique_lock(mutex_);
+}
+
+std::optional<Error> Batcher::dead_end() {
+  bool any_alive = false;
+  for (Crew& crew : crews_) {
+    if (!crew.failure) crew.failure = crew.copy->failure();
+    any_alive = any_alive || !crew.failure;
+  }
+  const std::optional<Error>& first = crews_[0].failure;
+  if (any_alive || !first) return std::nullopt;
+  return Error(first->code(),
+               fmt::format("{}: every replica has failed: {}", options_.name, first->what()));
+}
+
+Error Batcher::lapse_of(const Request& request) const {
+  if (request.options.cancel.stop_requested())
+    return {ErrorCode::cancelled, options_.name + ": the request was cancelled"};
+  return {ErrorCode::timeout,
+          options_.name + ": the request's deadline passed before it could start"};
+}
+
+void Batcher::await_room(std::unique_lock<std::mutex>& lock, const Request& request) {
+  while (true) {
+    if (closed_) throw Error(ErrorCode::stopped, options_.name + ": it has been stopped");
+    if (const std::optional<Error> error = dead_end()) throw Error(*error);
+    if (queue_.rows() == 0 || queue_.rows() + request.rows <= options_.queue_rows) return;
+    if (options_.when_full == WhenFull::refuse) {
+      ++stats_.refused;
+      lock.unlock();
+      throw Error(ErrorCode::overloaded, fmt::format("{}: its queue of {} rows is full",
+                                                     options_.name, options_.queue_rows));
+    }
+    if (request.has_lapsed(ServerClock::now())) return;
+    room_.wait_for(lock, request.can_lapse() ? 1ms : 100ms);
+  }
+}
+
+void Batcher::submit(RequestPtr request) {
+  request->outputs = waiters_[0]->tray.make_outputs(request->rows);
+  std::unique_lock lock = take_lock();
+  await_room(lock, *request);
+  ++stats_.accepted;
+  ++open_;
+  if (request->can_lapse() && request->has_lapsed(ServerClock::now())) {
+    lock.unlock();
+    Requests lapsed;
+    lapsed.push_back(std::move(request));
+    return deliver(lapsed);
+  }
+  queue_.push(std::move(request));
+  hand_out();
+}
+
+bool Batcher::may_start(const Crew& crew) const {
+  if (queue_.rows() >= options_.max_batch) return true;
+  if (options_.delay > 0s && !closed_ && ServerClock::now() - queue_.oldest() < options_.delay)
+    return false;
+  if (stats_.accepted < crew.awaited && ServerClock::now() < crew.linger_end) return false;
+  // A second batch overlaps its transfers with the first one's work, which pays if it is large.
+  return crew.batches == 0 || (crew.batches == 1 && 2 * queue_.rows() > options_.max_batch);
+}
+
+void Batcher::linger(Crew& crew) {
+  std::unique_lock lock = take_lock();
+  const ServerClock::time_point end = crew.linger_end;
+  lock.unlock();
+  while (crew.awaited != 0 && ServerClock::now() < end) std::this_thread::yield();
+  lock = take_lock();
+  // They did not come back, so for a while it is not tried.
+  if (crew.awaited != 0 && crew.linger_end == end) {
+    crew.awaited = 0;
+    crew.batches_without_lingering = 32;
+  }
+}
+
+void Batcher::hand_out() {
+  while (queue_.rows() != 0) {
+    Crew* least = nullptr;
+    for (Crew& crew : crews_) {
+      if (!crew.failure && !crew.idle.empty() && (least == nullptr || crew.rows < least->rows))
+        least = &crew;
+    }
+    if (least == nullptr || !may_start(*least)) break;
+    least->failure = least->copy->failure();
+    if (least->failure) continue;
+    Waiter& waiter = *least->idle.back();
+    least->idle.pop_back();
+    waiter.rows = queue_.take(options_.max_batch, waiter.batch);
+    ++least->batches;
+    if (stats_.accepted >= least->awaited) least->awaited = 0;
+    least->rows += waiter.rows;
+    ++stats_.batches[waiter.tray.size_for(waiter.rows)];
+    stats_.batched_rows += waiter.rows;
+    waiter.called = true;
+    waiter.bell.notify_one();
+    room_.notify_all();
+  }
+  if (queue_.rows() == 0 || timing_) return;
+  const bool all_failed =
+      std::ranges::all_of(crews_, [](const Crew& crew) { return crew.failure.has_value(); });
+  timing_ = queue_.any_can_lapse() || options_.delay > 0s || all_failed;
+  if (timing_) timer_.notify_one();
+}
+
+void Batcher::serve(Waiter& waiter) {
+  Crew& crew = *waiter.crew;
+  while (true) {
+    for (const auto end = ServerClock::now() + 200us;
+         spins_ && !waiter.called && ServerClock::now() < end;)
+      std::this_thread::yield();
+    if (!waiter.called) {
+      std::unique_lock lock(mutex_);
+      waiter.bell.wait(lock, [&] { return waiter.called || ending_; });
+      if (ending_) return;
+    }
+    waiter.called = false;
+
+    const ServerClock::time_point start = ServerClock::now();
+    bool on_device = true;
+    bool lingers = false;
+    const auto device_done = [&] {
+      if (!std::exchange(on_device, false)) return;
+      const std::unique_lock lock = take_lock();
+      --crew.batches;
+      crew.rows -= waiter.rows;
+      crew.batches_without_lingering = std::max(crew.batches_without_lingering - 1, 0);
+      lingers = spins_ && crew.batches == 0 && crew.batches_without_lingering == 0 &&
+                (waiter.batch.size() > 1 || queue_.rows() != 0) &&
+                waiter.rows + queue_.rows() <= most_gathered;
+      if (lingers) {
+        const ServerClock::time_point now = ServerClock::now();
+        crew.awaited = stats_.accepted + waiter.batch.size();
+        crew.linger_end = now + std::min<ServerClock::duration>((now - start) / 2, 100us);
+      }
+      hand_out();
+    };
+    const auto live = std::ranges::partition(
+        waiter.batch, [start](const RequestPtr& request) { return request->has_lapsed(start); });
+    if (!live.empty()) waiter.tray.answer(live, std::ref(device_done));
+    device_done();
+    deliver(waiter.batch);
+    if (lingers) linger(crew);
+
+    const std::unique_lock lock = take_lock();
+    crew.idle.push_back(&waiter);
+    hand_out();
+  }
+}
+
+void Batcher::deliver(Requests& requests) {
+  const ServerClock::time_point now = ServerClock::now();
+  for (const RequestPtr& request : requests) {
+    if (!request->answered && !request->error) request->error = lapse_of(*request);
+  }
+  // They are counted first, so that a client who has an answer finds it in the statistics.
+  std::unique_lock lock = take_lock();
+  for (const RequestPtr& request : requests) {
+    if (const std::optional<Error>& error = request->error) {
+      const ErrorCode code = error->code();
+      const bool lapsed =
+          request->has_lapsed(now) && (code == ErrorCode::timeout || code == ErrorCode::cancelled);
+      ++(!lapsed ? stats_.failed : code == ErrorCode::timeout ? stats_.expired : stats_.cancelled);
+      continue;
+    }
+    const double seconds = std::chrono::duration<double>(now - request->submitted).count();
+    ++stats_.succeeded;
+    stats_.total_seconds += seconds;
+    latencies_.add(seconds);
+  }
+  lock.unlock();
+  for (const RequestPtr& request : requests) {
+    if (const std::optional<Error>& error = request->error) {
+      request->promise.set_error(*error);
+    } else {
+      request->promise.set_value(std::move(request->outputs));
+    }
+  }
+  const std::size_t count = requests.size();
+  requests.clear();
+  lock = take_lock();
+  open_ -= count;
+  if (closed_) quiet_.notify_all();
+}
+
+void Batcher::keep_time() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    timer_.wait(lock, [&] { return timing_ || ending_; });
+    if (ending_) return;
+    Requests ended;
+    const ServerClock::time_point now = ServerClock::now();
+    if (queue_.any_can_lapse()) queue_.take_lapsed(now, ended);
+    if (const std::optional<Error> error = dead_end()) {
+      queue_.take(std::numeric_limits<std::int64_t>::max(), ended);
+      for (const RequestPtr& request : ended) request->error = error;
+    }
+    timing_ = false;
+    hand_out();
+    if (ended.empty()) {
+      const std::chrono::duration<double> due =
+          queue_.rows() != 0 ? options_.delay - (now - queue_.oldest()) : 0s;
+      if (timing_) timer_.wait_for(lock, due > 0s && due < 1ms ? due : 1ms);
+      continue;
+    }
+    room_.notify_all();
+    lock.unlock();
+    deliver(ended);
+    lock.lock();
+  }
+}
+
+void Batcher::close(bool drain) {
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  room_.notify_all();
+  Requests dropped;
+  if (!drain) queue_.take(std::numeric_limits<std::int64_t>::max(), dropped);
+  hand_out();
+  lock.unlock();
+  for (const RequestPtr& request : dropped)
+    request->error =
+        Error(ErrorCode::stopped, options_.name + ": it was stopped with the request in its queue");
+  deliver(dropped);
+  lock.lock();
+  quiet_.wait(lock, [&] { return open_ == 0; });
+}
+
+ServerStats Batcher::stats() {
+  const std::unique_lock lock = take_lock();
+  dead_end();
+  ServerStats stats = stats_;
+  stats.queued_rows = queue_.rows();
+  stats.p50_seconds = latencies_.quantile(0.5);
+  stats.p90_seconds = latencies_.quantile(0.9);
+  stats.p99_seconds = latencies_.quantile(0.99);
+  stats.healthy = !closed_;
+  for (const Crew& crew : crews_)
+    stats.healthy = !stats.failures.emplace_back(crew.failure) && stats.healthy;
+  return stats;
+}
+
+}  // namespace troupe::detail

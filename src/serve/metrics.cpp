@@ -1,0 +1,96 @@
+// Percentiles, and Prometheus's text format.
+#include "serve/metrics.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include <fmt/core.h>
+
+#include <troupe/server.hpp>
+
+namespace troupe {
+
+void detail::LatencyHistogram::add(double seconds) {
+  ++counts_[static_cast<std::size_t>(std::clamp(8 * std::log2(seconds * 1e6), 0.0, 255.0))];
+  ++total_;
+}
+
+double detail::LatencyHistogram::quantile(double share) const {
+  double left = share * static_cast<double>(total_);
+  for (int bucket = 0; bucket < std::ssize(counts_) && total_ != 0; ++bucket) {
+    left -= static_cast<double>(counts_[bucket]);
+    if (left <= 0) return std::exp2((bucket + 0.5) / 8) / 1e6;
+  }
+  return 0;
+}
+
+namespace {
+
+std::string as_label(const std::string& text) {
+  std::string label;
+  for (const char letter : text) {
+    if (letter == '\\' || letter == '"' || letter == '\n') label += '\\';
+    label += letter == '\n' ? 'n' : letter;
+  }
+  return label;
+}
+
+}  // namespace
+
+std::string to_prometheus(const std::vector<ServerStats>& servers) {
+  std::string text;
+  std::string prefix;
+  std::string server;
+  const auto family = [&](const char* name, const char* type, const char* help,
+                          const auto& samples) {
+    prefix = fmt::format("troupe_server_{}", name);
+    text += fmt::format("# HELP {0} {1}\n# TYPE {0} {2}\n", prefix, help, type);
+    for (const ServerStats& stats : servers) {
+      server = as_label(stats.name);
+      samples(stats);
+    }
+  };
+  const auto sample = [&](auto value, const std::string& label = "", const char* suffix = "") {
+    text += fmt::format("{}{}{{server=\"{}\"{}}} {}\n", prefix, suffix, server, label, value);
+  };
+  const auto with = [](const char* name, auto value) {
+    return fmt::format(",{}=\"{}\"", name, value);
+  };
+
+  family("healthy", "gauge", "1 if it takes requests and no replica has failed.",
+         [&](const ServerStats& stats) { sample(stats.healthy ? 1 : 0); });
+  family("replica_up", "gauge", "0 once the replica has failed.", [&](const ServerStats& stats) {
+    for (std::size_t i = 0; i < stats.failures.size(); ++i)
+      sample(stats.failures[i] ? 0 : 1, with("replica", i));
+  });
+  family("accepted_total", "counter", "Requests that entered the queue.",
+         [&](const ServerStats& stats) { sample(stats.accepted); });
+  family("requests_total", "counter", "Requests by how they ended.", [&](const ServerStats& stats) {
+    sample(stats.succeeded, with("outcome", "succeeded"));
+    sample(stats.failed, with("outcome", "failed"));
+    sample(stats.expired, with("outcome", "expired"));
+    sample(stats.cancelled, with("outcome", "cancelled"));
+    sample(stats.refused, with("outcome", "refused"));
+  });
+  family("queued_rows", "gauge", "Rows in the queue.",
+         [&](const ServerStats& stats) { sample(stats.queued_rows); });
+  family("batch_rows", "histogram", "Rows in a batch.", [&](const ServerStats& stats) {
+    std::uint64_t count = 0;
+    for (const auto& [size, batches] : stats.batches)
+      sample(count += batches, with("le", size), "_bucket");
+    sample(count, with("le", "+Inf"), "_bucket");
+    sample(stats.batched_rows, "", "_sum");
+    sample(count, "", "_count");
+  });
+  family("latency_seconds", "summary", "From submit to the answer, since the start.",
+         [&](const ServerStats& stats) {
+           sample(stats.p50_seconds, with("quantile", 0.5));
+           sample(stats.p90_seconds, with("quantile", 0.9));
+           sample(stats.p99_seconds, with("quantile", 0.99));
+           sample(stats.total_seconds, "", "_sum");
+           sample(stats.succeeded, "", "_count");
+         });
+  return text;
+}
+
+}  // namespace troupe

@@ -1,0 +1,139 @@
+// Checking a server's arguments and requests, and giving its replicas their weights.
+#include <algorithm>
+
+#include <fmt/core.h>
+
+#include <troupe/troupe.hpp>
+
+#include "serve/batcher.hpp"
+
+namespace troupe {
+
+class Server::State {
+ public:
+  State(const std::vector<Group>& replicas, std::vector<ServerInput> ports, const Tensors& weights,
+        const Model& model, ServerOptions options)
+      : options_(std::move(options)), inputs_(std::move(ports)) {
+    require(!replicas.empty(), "there are no replicas");
+    require(!inputs_.empty(), "the model needs at least one input");
+    for (const ServerInput& input : inputs_) {
+      require(input.row.rank() < Shape::max_rank &&
+                  std::ranges::all_of(input.row, [](std::int64_t size) { return size >= 0; }),
+              "{} is not the shape of one row; leave the axis of the rows out",
+              to_string(input.row));
+    }
+    require(model != nullptr, "the model is empty");
+    require(options_.max_batch > 0 && options_.queue_rows > 0,
+            "max_batch and queue_rows must be at least 1");
+    require(options_.delay.count() >= 0 && options_.delay < std::chrono::hours(24),
+            "the delay must be from 0 to a day");
+    if (options_.weight_ranks.empty()) options_.weight_ranks.resize(weights.size());
+    require(options_.weight_ranks.size() == weights.size(),
+            "weight_ranks has {} entries, for {} weights", options_.weight_ranks.size(),
+            weights.size());
+    for (const Group& group : replicas) {
+      require(std::ssize(group.workers()) == group.size(),
+              "a replica has workers in another process");
+      for (const int rank : options_.weight_ranks)
+        require(rank >= 0 && rank < group.size(), "a replica has no rank {} to hold a weight",
+                rank);
+      copies_.emplace_back(group).weights = placed(weights, group);
+    }
+    batcher = std::make_unique<detail::Batcher>(copies_, inputs_, model, options_);
+  }
+
+  Future<HostArrays> submit(HostArrays inputs, const RequestOptions& options) const {
+    const auto now = detail::ServerClock::now();
+    require(inputs.size() == inputs_.size(), "the request has {} inputs, but the model takes {}",
+            inputs.size(), inputs_.size());
+    const std::int64_t rows = inputs[0].shape().rank() > 0 ? inputs[0].shape()[0] : 1;
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      Shape wanted{rows};
+      for (const std::int64_t size : inputs_[i].row) wanted.push_back(size);
+      if (inputs[i].shape() == wanted && inputs[i].dtype() == inputs_[i].dtype &&
+          (wanted.count() == 0 || !inputs[i].bytes().empty()))
+        continue;
+      require(inputs[i].shape() != inputs_[i].row,
+              "input {} needs a first axis for its rows, of size 1 for one row", i);
+      require(false, "input {} is {}{}, but for {} rows it must be {}{}", i,
+              to_string(inputs[i].dtype()), to_string(inputs[i].shape()), rows,
+              to_string(inputs_[i].dtype), to_string(wanted));
+    }
+    require(rows > 0 && rows <= options_.max_batch,
+            "the request has {} rows; use 1 to max_batch, {}", rows, options_.max_batch);
+    Promise<HostArrays> promise(copies_[0].group.workers()[0]);
+    Future<HostArrays> future = promise.future();
+    batcher->submit(std::make_unique<detail::Request>(
+        detail::Request{std::move(inputs), rows, options, std::move(promise), now}));
+    return future;
+  }
+
+  void swap_weights(const Tensors& weights) {
+    const Tensors& old = copies_[0].weights;
+    require(weights.size() == old.size(), "{} weights were given, but the model has {}",
+            weights.size(), old.size());
+    for (std::size_t i = 0; i < old.size(); ++i) {
+      require(weights[i].shape() == old[i].shape() && weights[i].dtype() == old[i].dtype(),
+              "weight {} is {}{}, but must be {}{}", i, to_string(weights[i].dtype()),
+              to_string(weights[i].shape()), to_string(old[i].dtype()), to_string(old[i].shape()));
+    }
+    // All are in place and known to be good before any replica changes.
+    const std::lock_guard one_at_a_time(swapping_);
+    std::vector<Tensors> staged;
+    staged.reserve(copies_.size());
+    for (const detail::ServedCopy& copy : copies_)
+      staged.push_back(copy.failure() ? Tensors{} : placed(weights, copy.group));
+    for (std::size_t replica = 0; replica < copies_.size(); ++replica) {
+      const std::lock_guard lock(copies_[replica].sending);
+      for (std::size_t i = 0; i < staged[replica].size(); ++i)
+        copy_(copies_[replica].weights[i], staged[replica][i]);
+    }
+  }
+
+ private:
+  template <class... Arguments>
+  void require(bool holds, fmt::format_string<Arguments...> why, Arguments&&... arguments) const {
+    if (holds) return;
+    throw Error(ErrorCode::invalid_argument,
+                options_.name + ": " + fmt::format(why, std::forward<Arguments>(arguments)...));
+  }
+
+  Tensors placed(const Tensors& weights, const Group& group) const {
+    Tensors own;
+    for (std::size_t i = 0; i < weights.size(); ++i)
+      own.push_back(weights[i].to(group.workers()[options_.weight_ranks[i]]));
+    return own.empty() ? own : when_ready(own).get();
+  }
+
+  ServerOptions options_;
+  std::vector<ServerInput> inputs_;
+  std::deque<detail::ServedCopy> copies_;
+  std::mutex swapping_;
+
+ public:
+  std::unique_ptr<detail::Batcher> batcher;
+};
+
+Server::Server(const std::vector<Group>& replicas, std::vector<ServerInput> inputs,
+               const Tensors& weights, const Model& model, ServerOptions options)
+    : state_(std::make_unique<State>(replicas, std::move(inputs), weights, model,
+                                     std::move(options))) {}
+Server::Server(Server&& other) noexcept = default;
+Server& Server::operator=(Server&& other) noexcept = default;
+Server::~Server() = default;
+
+Server::State& Server::state() const {
+  if (!state_) throw Error(ErrorCode::invalid_argument, "Server: it has been moved from");
+  return *state_;
+}
+
+Future<HostArrays> Server::submit(HostArrays inputs, const RequestOptions& options) const {
+  return state().submit(std::move(inputs), options);
+}
+
+void Server::swap_weights(const Tensors& weights) const { state().swap_weights(weights); }
+void Server::drain() const { state().batcher->close(true); }
+void Server::stop() const { state().batcher->close(false); }
+ServerStats Server::stats() const { return state().batcher->stats(); }
+
+}  // namespace troupe

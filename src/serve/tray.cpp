@@ -1,0 +1,182 @@
+// Recording a model for each size, and running a batch.
+#include "serve/tray.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <mutex>
+#include <thread>
+
+#include <fmt/core.h>
+
+#include <troupe/troupe.hpp>
+
+namespace troupe::detail {
+
+namespace {
+
+constexpr int first_side_stream = 4;
+
+std::size_t row_bytes_of(const Tensor& pinned) {
+  return pinned.count() / pinned.size(0) * size_of(pinned.dtype());
+}
+
+}  // namespace
+
+std::optional<Error> ServedCopy::failure() const {
+  for (const Worker& worker : group.workers()) {
+    if (std::optional<Error> error = worker.failure()) return error;
+  }
+  return std::nullopt;
+}
+
+Tray::Tray(ServedCopy& copy, int number, const std::vector<ServerInput>& ports,
+           const Server::Model& model, const ServerOptions& options)
+    : served_(copy), stream_(copy.group.workers()[0].side_stream(first_side_stream + number)) {
+  for (const ServerInput& port : ports) {
+    Shape shape{options.max_batch};
+    for (const std::int64_t size : port.row) shape.push_back(size);
+    const Tensor pinned = stream_.worker().empty_pinned(shape, port.dtype);
+    const std::span<std::byte> bytes = pinned.host_bytes().get();
+    std::ranges::fill(bytes, std::byte{0});
+    inputs_.push_back({pinned, row_bytes_of(pinned), bytes.data()});
+  }
+  // The largest comes first, so that the arena and the outputs never grow.
+  for (std::int64_t rows = options.max_batch; rows > 0;
+       rows = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(rows - 1)))) {
+    programs_[rows] = record_size(rows, model, options);
+  }
+  for (const auto& [rows, program] : programs_) {
+    try {
+      run(rows);
+    } catch (const Error& error) {
+      // A model need not accept a batch of zeros.
+      if (error.code() != ErrorCode::bad_index && error.code() != ErrorCode::user_function) throw;
+    }
+  }
+}
+
+Program Tray::record_size(std::int64_t rows, const Server::Model& model,
+                          const ServerOptions& options) {
+  const auto require = [&](bool holds, const char* why) {
+    if (!holds)
+      throw Error(ErrorCode::invalid_argument,
+                  fmt::format("{}: the model, given {} rows, must {}", options.name, rows, why));
+  };
+  return record(
+      [&] {
+        Tensors inputs;
+        for (const Staging& input : inputs_)
+          inputs.push_back(slice(input.pinned, 0, 0, rows).to(stream_.worker()));
+        const Tensors outputs = model(served_.weights, inputs);
+        require(!outputs.empty() && (programs_.empty() || outputs.size() == outputs_.size()),
+                "return one or more outputs, as many for every size");
+        for (std::size_t i = 0; i < outputs.size(); ++i) {
+          require(outputs[i].defined() && outputs[i].rank() > 0 && outputs[i].size(0) == rows,
+                  "return that many in each output");
+          if (programs_.empty()) {
+            const Tensor pinned =
+                outputs[i].worker().empty_pinned(outputs[i].shape(), outputs[i].dtype());
+            outputs_.push_back({pinned, row_bytes_of(pinned)});
+          }
+          const Tensor place = slice(outputs_[i].pinned, 0, 0, rows);
+          require(place.shape() == outputs[i].shape() && place.dtype() == outputs[i].dtype(),
+                  "return rows of the same shape and type for every size");
+          copy_(place, outputs[i]);
+        }
+      },
+      {.name = options.name, .arena = arena_});
+}
+
+void Tray::gather(std::span<const RequestPtr> requests, std::int64_t size) const {
+  for (std::size_t i = 0; i < inputs_.size(); ++i) {
+    const auto& [pinned, row_bytes, data] = inputs_[i];
+    if (row_bytes == 0) continue;
+    std::byte* to = data;
+    for (const RequestPtr& request : requests) {
+      const std::span<std::byte> from = request->inputs[i].bytes();
+      std::memcpy(to, from.data(), from.size());
+      to += from.size();
+    }
+    // The padding repeats a row, so it holds no index that an earlier batch left.
+    for (; to != data + (size * row_bytes); to += row_bytes) std::memcpy(to, data, row_bytes);
+  }
+}
+
+void Tray::run(std::int64_t size) {
+  const StreamGuard guard(stream_);
+  {
+    const std::shared_lock lock(served_.sending);
+    programs_.at(size).run();
+  }
+  std::vector<Future<std::span<std::byte>>> futures;
+  futures.reserve(outputs_.size());
+  for (const Staging& output : outputs_)
+    futures.push_back(slice(output.pinned, 0, 0, size).host_bytes());
+  // On one worker, the outputs come after the inputs have been read.
+  for (std::size_t i = 0; i < inputs_.size() && served_.group.size() > 1; ++i)
+    futures.push_back(inputs_[i].pinned.host_bytes());
+
+  // Waking this thread would add a good part to a small batch's time.
+  const auto patience = ServerClock::now() + std::chrono::microseconds(500);
+  while (stream_.worker().backend() == Backend::cuda && !futures[0].ready() &&
+         ServerClock::now() < patience)
+    std::this_thread::yield();
+  std::exception_ptr failure;
+  for (std::size_t i = 0; i < futures.size(); ++i) {
+    try {
+      std::byte* data = futures[i].get().data();
+      if (i < outputs_.size()) outputs_[i].data = data;
+    } catch (const Error&) {
+      if (!failure) failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+void Tray::scatter(std::span<const RequestPtr> requests) const {
+  for (std::size_t i = 0; i < outputs_.size(); ++i) {
+    const std::byte* from = outputs_[i].data;
+    for (const RequestPtr& request : requests) {
+      const std::span<std::byte> to = request->outputs[i].bytes();
+      if (!to.empty()) std::memcpy(to.data(), from, to.size());
+      from += to.size();
+      request->answered = true;
+    }
+  }
+}
+
+HostArrays Tray::make_outputs(std::int64_t rows) const {
+  HostArrays arrays;
+  arrays.reserve(outputs_.size());
+  for (const Staging& output : outputs_) {
+    Shape shape = output.pinned.shape();
+    shape[0] = rows;
+    arrays.emplace_back(shape, output.pinned.dtype());
+  }
+  return arrays;
+}
+
+void Tray::answer(std::span<const RequestPtr> requests, const std::function<void()>& device_done) {
+  std::int64_t rows = 0;
+  for (const RequestPtr& request : requests) rows += request->rows;
+  std::optional<Error> failure;
+  try {
+    gather(requests, size_for(rows));
+    run(size_for(rows));
+    device_done();
+    return scatter(requests);
+  } catch (const Error& error) {
+    failure = error;
+  } catch (const std::bad_alloc&) {
+    failure = Error(ErrorCode::out_of_memory, "submit: the host is out of memory");
+  }
+  if (requests.size() == 1 || served_.failure()) {
+    for (const RequestPtr& request : requests) request->error = failure;
+    return;
+  }
+  answer(requests.first(requests.size() / 2), [] {});
+  answer(requests.subspan(requests.size() / 2), [] {});
+}
+
+}  // namespace troupe::detail

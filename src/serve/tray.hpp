@@ -1,0 +1,60 @@
+// What one batch in flight needs: pinned staging, a stream, and a program for each size.
+#pragma once
+
+#include <shared_mutex>
+
+#include <troupe/program.hpp>
+#include <troupe/stream.hpp>
+
+#include "serve/request.hpp"
+
+namespace troupe::detail {
+
+/// One copy of the model.
+struct ServedCopy {
+  explicit ServedCopy(Group group) : group(std::move(group)) {}
+
+  std::optional<Error> failure() const;
+
+  Group group;
+  Tensors weights{};
+  /// Shared while a run is sent, and taken whole while new weights are.
+  std::shared_mutex sending{};
+};
+
+class Tray {
+ public:
+  /// Records the programs, and runs each once.
+  Tray(ServedCopy& copy, int number, const std::vector<ServerInput>& ports,
+       const Server::Model& model, const ServerOptions& options);
+
+  /// The sizes are the powers of two below `max_batch`, and that.
+  std::int64_t size_for(std::int64_t rows) const { return programs_.lower_bound(rows)->first; }
+
+  /// Any thread may call this.
+  HostArrays make_outputs(std::int64_t rows) const;
+
+  /// Gives each request its outputs or its error. It calls `device_done` when the device is through
+  /// with the first try. If that fails, the halves are tried apart, so only the guilty fail.
+  void answer(std::span<const RequestPtr> requests, const std::function<void()>& device_done);
+
+ private:
+  struct Staging {
+    Tensor pinned;
+    std::size_t row_bytes;
+    std::byte* data = nullptr;
+  };
+
+  Program record_size(std::int64_t rows, const Server::Model& model, const ServerOptions& options);
+  void gather(std::span<const RequestPtr> requests, std::int64_t size) const;
+  void run(std::int64_t size);
+  void scatter(std::span<const RequestPtr> requests) const;
+
+  ServedCopy& served_;
+  Stream stream_;
+  Arena arena_;
+  std::vector<Staging> inputs_, outputs_;
+  std::map<std::int64_t, Program> programs_;
+};
+
+}  // namespace troupe::detail
