@@ -1,0 +1,64 @@
+// Hands the flags to CLI11.
+#include "flags.hpp"
+
+#include <CLI/CLI.hpp>
+
+namespace example {
+
+namespace {
+
+template <class T>
+void add_number(CLI::App& app, const std::string& name, T& value, T least, T most,
+                const std::string& help) {
+  CLI::Option* option =
+      app.add_option(name, value, help)->check(CLI::Range(least, most).description(""));
+  if (value >= least) option->capture_default_str();
+}
+
+}  // namespace
+
+Flags::Flags(const std::string& description) : app_(std::make_shared<CLI::App>(description)) {}
+
+void Flags::add(const std::string& name, int& value, int least, int most, const std::string& help) {
+  add_number(*app_, name, value, least, most, help);
+}
+
+void Flags::add(const std::string& name, std::int64_t& value, std::int64_t least, std::int64_t most,
+                const std::string& help) {
+  add_number(*app_, name, value, least, most, help);
+}
+
+void Flags::add(const std::string& name, std::string& value, const std::string& help) {
+  app_->add_option(name, value, help)->capture_default_str();
+}
+
+void Flags::add(const std::string& name, bool& value, const std::string& help) {
+  app_->add_flag(name, value, help);
+}
+
+void Flags::add_backend(troupe::Options& options) {
+  const auto choose = [&options](const std::string& name) {
+    if (name != "auto")
+      options.backend = name == "cuda" ? troupe::Backend::cuda : troupe::Backend::host;
+  };
+  app_->add_option_function<std::string>("--backend", choose,
+                                         "Default: auto, which is CUDA if there is a GPU")
+      ->check(CLI::IsMember({"auto", "cuda", "host"}));
+}
+
+void Flags::add_runtime(troupe::Options& options) {
+  add("--workers", options.workers, 1, 1024,
+      "In each process. Default: one per GPU, or two on the host");
+  add_backend(options);
+}
+
+std::optional<int> Flags::parse(int argc, char** argv) {
+  try {
+    app_->parse(argc, argv);
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    return app_->exit(error);
+  }
+}
+
+}  // namespace example

@@ -1,0 +1,129 @@
+// Trains a 784-512-512-10 network on Fashion-MNIST, data-parallel. mlp.cpp has the network itself.
+// Under mpirun, the same program trains across processes and machines.
+#include <chrono>
+#include <cstdio>
+#include <limits>
+#include <sstream>
+
+#include <fmt/core.h>
+
+#include <troupe/troupe.hpp>
+
+#include "dataset.hpp"
+#include "flags.hpp"
+#include "mlp.hpp"
+
+using namespace troupe;
+using Clock = std::chrono::steady_clock;
+
+namespace {
+
+struct Settings {
+  Options runtime;
+  std::string data = "/usr/share/datasets/fashion-mnist";
+  int epochs = 10;
+  int batch = 256;
+  std::int64_t seed = 1;
+  std::string save, resume;
+  int stop_after = 0;
+};
+
+Tensor inputs(const Tensor& pixels, const example::Dataset& set) {
+  return cast(pixels, DType::f32) * set.scale;
+}
+
+void train_epoch(DataParallel& trainer, Loader& loader, const Settings& settings, bool speaks) {
+  const std::int64_t epoch = loader.position() / loader.size();
+  const auto done = [&] {
+    return (static_cast<double>(loader.position()) / static_cast<double>(loader.size())) -
+           static_cast<double>(epoch);
+  };
+  // Reading the loss is the only wait, so it is done just a few times.
+  for (int third = 1; done() < 1; ++third) {
+    const std::int64_t first = loader.position();
+    const Clock::time_point start = Clock::now();
+    do {
+      const double rate = 0.05 * (1 - ((static_cast<double>(epoch) + done()) / settings.epochs));
+      trainer.step(loader.next(), rate);
+    } while (done() < third / 3.0 && done() < 1);
+
+    const double loss = trainer.take_loss().get();
+    const std::chrono::duration<double> elapsed = Clock::now() - start;
+    if (!speaks) continue;
+    fmt::print("epoch {}/{} {:3.0f}%  loss {:.4f}  {:.0f} samples/s\n", epoch + 1, settings.epochs,
+               100 * done(), loss,
+               static_cast<double>(loader.position() - first) / elapsed.count());
+    static_cast<void>(std::fflush(stdout));
+  }
+}
+
+double accuracy(const Tensors& weights, const example::Dataset& set) {
+  const Worker worker = weights[0].worker();
+  const Tensor logits =
+      example::mlp_forward(weights, inputs(worker.upload(set.test.images), set)).back();
+  const Tensor right =
+      argmax(logits, /*axis=*/1) == cast(worker.upload(set.test.labels), DType::i64);
+  return mean(cast(right, DType::f64)).item<double>().get();
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  Settings settings;
+  example::Flags flags("Trains a small network on an image set, data-parallel.");
+  flags.add_runtime(settings.runtime);
+  flags.add("--data", settings.data, "A folder with four IDX files, gzipped or not");
+  flags.add("--epochs", settings.epochs, 1, 1 << 30, "Passes over the data");
+  flags.add("--batch", settings.batch, 1, 1 << 30, "Samples per step, over all workers");
+  flags.add("--seed", settings.seed, 0, std::numeric_limits<std::int64_t>::max(),
+            "For the weights and the shuffling");
+  flags.add("--save", settings.save, "A checkpoint to write after each epoch");
+  flags.add("--resume", settings.resume,
+            "A checkpoint to go on from, with its seed, epochs and batch");
+  flags.add("--stop-after", settings.stop_after, 1, 1 << 30,
+            "End with this epoch, to resume later");
+  if (const auto status = flags.parse(argc, argv)) return *status;
+  if (!settings.resume.empty()) {
+    // The saved settings take the place of the defaults, and flags still override them.
+    for (const auto& [key, value] : Metadata(SafetensorsFile(settings.resume).metadata())) {
+      if (key == "epochs" || key == "batch")
+        std::istringstream(value) >> (key == "epochs" ? settings.epochs : settings.batch);
+    }
+    flags.parse(argc, argv);
+  }
+
+  const example::Dataset set = example::load_dataset(settings.data);
+  const Runtime runtime(settings.runtime);
+  const bool speaks = runtime.process() == 0;
+  if (speaks) {
+    fmt::print("{}\n{} training and {} test images of {} pixels, in {} classes\n",
+               runtime.describe(), set.train.labels.shape()[0], set.test.labels.shape()[0],
+               set.pixels, set.classes);
+  }
+
+  const auto seed = static_cast<std::uint64_t>(settings.seed);
+  DataParallel trainer(
+      runtime.world(),
+      example::mlp_parameters(runtime.worker(0), {set.pixels, 512, 512, set.classes}, seed),
+      [&](const Replica& replica, const Tensors& shard) {
+        return example::mlp_backward(replica, /*layers=*/3, inputs(shard[0], set), shard[1]);
+      });
+  Loader loader(runtime.world(), {set.train.images, set.train.labels},
+                {.batch = settings.batch, .seed = seed});
+
+  if (!settings.resume.empty()) load_checkpoint(settings.resume, trainer, &loader);
+
+  const int last =
+      settings.stop_after > 0 ? std::min(settings.stop_after, settings.epochs) : settings.epochs;
+  while (loader.position() / loader.size() < last) {
+    train_epoch(trainer, loader, settings, speaks);
+    if (settings.save.empty()) continue;
+    save_checkpoint(
+        settings.save, trainer, &loader,
+        {{"epochs", std::to_string(settings.epochs)}, {"batch", std::to_string(settings.batch)}});
+  }
+  if (speaks) fmt::print("test accuracy {:.4f}\n", accuracy(trainer.weights(), set));
+} catch (const std::exception& error) {
+  static_cast<void>(std::fprintf(stderr, "train_mlp: %s\n", error.what()));
+  return 1;
+}
