@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Checks the format of every source file, and runs clang-tidy on all that the build compiles,
+# or on the units whose paths match the argument.
+# It needs build/ as `./run test` leaves it, with CUDA.
+set -euo pipefail
+root=$(dirname "$(dirname "$(readlink -f "$0")")")
+source "$root/scripts/common.sh"
+cd "$root"
+
+tracked() { git ls-files --cached --others --exclude-standard "$@"; }
+tracked '*.cpp' '*.hpp' '*.cu' '*.cuh' | xargs clang-format-19 --dry-run --Werror
+tracked run .ci/run '*.sh' | xargs shellcheck --external-sources --source-path=.
+
+install_python_packages 'ruff>=0.6,<1' 'mypy>=1.10,<2'
+tracked '*.py' | xargs build/python-tools/bin/ruff format --no-cache --quiet --diff
+tracked '*.py' | xargs build/python-tools/bin/ruff check --no-cache --quiet
+tracked '*.py' ':!tests' | xargs build/python-tools/bin/mypy --strict --ignore-missing-imports \
+  --cache-dir build/python-tools/cache --no-error-summary
+
+# clang cannot read nvcc's command lines, and looks for a header that CUDA 13 no longer has.
+toolkit=$(dirname "$(dirname "$(sed -n 's/^CUDAToolkit_NVCC_EXECUTABLE:.*=//p' build/CMakeCache.txt)")")
+mkdir -p build/lint
+: >build/lint/texture_fetch_functions.h
+jq --arg flags "-std=c++20 -x cuda --cuda-host-only --cuda-gpu-arch=sm_90 --cuda-path=$toolkit
+    -Wno-unknown-cuda-version -isystem $PWD/build/lint -isystem $toolkit/include/cccl" '
+  map(if .file | endswith(".cu") then
+    .command = ([$flags | scan("\\S+")] + [.command | scan(" (-[ID]\\S+)")[]] + ["-c", .file]
+                | "clang++ " + join(" "))
+  else . end)' build/compile_commands.json >build/lint/compile_commands.json
+
+# The static analyser spends minutes on the branches inside GoogleTest's macros, and in kernels.
+jq --raw-output --arg only "${1:-}" '[.[].file | select(test($only))] | unique[] |
+  if test("/tests/|\\.cu$") then "--checks=-clang-analyzer-* " + . else . end' build/lint/compile_commands.json |
+  xargs -P "$(nproc)" -L 1 clang-tidy-19 -p build/lint --config-file=.clang-tidy --quiet 2>&1 |
+  { grep -Ev '^[0-9]+ warnings? generated' || true; }

@@ -1,0 +1,140 @@
+#!/usr/bin/env python3
+"""Takes out each kind of wait or lifetime hold in turn, and expects a test to fail.
+
+It works on a copy of the source in build-mutants/, built host-only. Most mutants must be
+reported by the checker, whichever side wins the race.
+"""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+COPY = ROOT / "build-mutants"
+SUITES = ["Lifetime", "RandomPrograms", "Equivalence.Recorded", "Sharing", "Loading"]
+TESTS = ":".join(f"*{suite}*/host" for suite in SUITES)
+
+
+class Mutant(NamedTuple):
+    name: str
+    file: str
+    before: str
+    after: str
+
+
+MUTANTS = [
+    Mutant(
+        "the wait between a worker's streams",
+        "actors/timeline.cpp",
+        "order(lane, watch(point));",
+        "",
+    ),
+    Mutant(
+        "write after read",
+        "schedule/hazards.cpp",
+        "if ((writes || entry.writes) &&",
+        "if (entry.writes &&",
+    ),
+    Mutant(
+        "a copy's wait for its source's worker",
+        "actors/errands/meeting.cpp",
+        "seat_of(lender).ready) executor.timeline.order(lane, event);",
+        "seat_of(lender).ready) static_cast<void>(event);",
+    ),
+    Mutant(
+        "a lender's wait for the borrower",
+        "actors/errands/meeting.cpp",
+        "executor.timeline.adopt(outcome.end)",
+        "Point{}",
+    ),
+    Mutant(
+        "a leader's wait for its members",
+        "actors/errands/collective.cpp",
+        "seat.ready) executor.timeline.order(lane, event);",
+        "seat.ready) static_cast<void>(event);",
+    ),
+    Mutant(
+        "a graph's edges",
+        "schedule/ordering.cpp",
+        "std::ranges::for_each(hazards, follow);",
+        "",
+    ),
+    Mutant(
+        "the hold on a block that is reused",
+        "actors/buffers.cpp",
+        "if (!timeline_.finished(user)) buffer.accesses.add({0, bytes}, true, user);",
+        "static_cast<void>(user);",
+    ),
+    Mutant(
+        "the hold on a block that is freed",
+        "actors/buffers.cpp",
+        "if (!spare.users.empty() && !in_order) return false;",
+        "static_cast<void>(in_order);",
+    ),
+    Mutant(
+        "the hold on a transfer's staging",
+        "actors/errands/transfer.cpp",
+        "executor.completions.after(end, [&executor, block, afterwards]",
+        "executor.completions.after({lane, 0}, [&executor, block, afterwards]",
+    ),
+    Mutant(
+        "the host's wait for pinned memory",
+        "actors/errands/waits.cpp",
+        "claim.after,",
+        "{},",
+    ),
+    Mutant(
+        "the hold on wrapped memory",
+        "actors/executor.cpp",
+        "foreign->accesses.conflicts({0, foreign->block.bytes}, true, users);",
+        "",
+    ),
+]
+
+
+def first_failure() -> str | None:
+    build = ["cmake", "--build", str(COPY / "build"), "--target", "troupe_tests"]
+    subprocess.run(build, check=True, stdout=subprocess.DEVNULL)
+    tests = [str(COPY / "build/tests/troupe_tests"), f"--gtest_filter={TESTS}", "--gtest_fail_fast"]
+    done = subprocess.run(
+        ["env", "TROUPE_TEST_CHECK=1", *tests], capture_output=True, text=True, check=False
+    )
+    if done.returncode == 0:
+        return None
+    found = re.search(r"check failed: [^\"\n]*|FAILED.*", done.stdout + done.stderr)
+    return found[0] if found else f"exit status {done.returncode}"
+
+
+def main() -> None:
+    for folder in ("cmake", "examples", "include", "kernels", "src", "tests"):
+        shutil.copytree(ROOT / folder, COPY / folder, dirs_exist_ok=True)
+    shutil.copy(ROOT / "CMakeLists.txt", COPY)
+    off = [f"-DTROUPE_{part}=OFF" for part in ("CUDA", "MPI", "BENCH", "INSTALL")]
+    configure = ["cmake", "-GNinja", "-S", str(COPY), "-B", str(COPY / "build"), *off]
+    subprocess.run([*configure, "-DCMAKE_BUILD_TYPE=None"], check=True, stdout=subprocess.DEVNULL)
+    if failure := first_failure():
+        sys.exit(f"The tests fail without a mutant: {failure}")
+
+    survivors = []
+    for mutant in MUTANTS:
+        path = COPY / "src" / mutant.file
+        original = path.read_text()
+        pattern = r"\s*".join(map(re.escape, re.findall(r"\w+|\S", mutant.before)))
+        changed, count = re.subn(pattern, mutant.after, original)
+        if count != 1:
+            sys.exit(f"{mutant.file} has {count} places for: {mutant.name}")
+        path.write_text(changed)
+        failure = first_failure()
+        path.write_text(original)
+        print(f"Without {mutant.name}: {failure or 'NO TEST FAILS'}", flush=True)
+        if failure is None:
+            survivors.append(mutant.name)
+    if survivors:
+        sys.exit("No test misses: " + "; ".join(survivors))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# Builds host-only, with no MPI, and runs the host tests under "address" (with UBSan) or "thread".
+set -euo pipefail
+root=$(dirname "$(dirname "$(readlink -f "$0")")")
+source "$root/scripts/common.sh"
+build=$root/build-$1
+sanitizers="-fsanitize=address,undefined -fno-sanitize-recover=all"
+# ThreadSanitizer does not follow fences, and GCC warns of the queue's.
+[[ $1 == address ]] || sanitizers="-fsanitize=thread -Wno-tsan"
+
+configure "$build" -DTROUPE_CUDA=OFF -DTROUPE_MPI=OFF -DTROUPE_BENCH=OFF -DTROUPE_WERROR=ON \
+  -DCMAKE_BUILD_TYPE=Sanitized -DCMAKE_CXX_FLAGS_SANITIZED="$sanitizers -Og -g1"
+cmake --build "$build" --target troupe_tests planted_race static_runtime
+
+export TROUPE_TEST_REPEATS=50 TROUPE_TEST_REQUESTS=3200 OPENBLAS_NUM_THREADS=1
+export TSAN_OPTIONS="suppressions=$root/tests/tsan.supp halt_on_error=1"
+# The sanitizers of older compilers need the address space laid out as they expect.
+run() { if setarch -R true 2>/dev/null; then setarch -R "$@"; else "$@"; fi; }
+filter='-*/cuda*'
+# These only check kernels' arithmetic, which one thread does, and take minutes here.
+[[ $1 == address ]] || filter+=':On/Reductions.*:On/Softmax.*:On/Products.*:On/Elementwise.*'
+shards=()
+for shard in $(seq "$(nproc)"); do
+  GTEST_TOTAL_SHARDS=$(nproc) GTEST_SHARD_INDEX=$((shard - 1)) \
+    run "$build/tests/troupe_tests" --gtest_brief=1 --gtest_filter="$filter" &
+  shards+=($!)
+done
+status=0
+for shard in "${shards[@]}"; do wait "$shard" || status=1; done
+((status == 0))
+run "$build/tests/static_runtime"
+if [[ $1 == thread ]]; then
+  { run "$build/tests/planted_race" 2>&1 || true; } | grep -m 1 'SUMMARY.*data race.*planted_race.cpp'
+fi

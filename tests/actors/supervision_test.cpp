@@ -1,0 +1,143 @@
+// Health, the watchdog, the status, memory caps, and ending cleanly again and again.
+#include <future>
+#include <thread>
+
+#include "support/fixture.hpp"
+#include "support/hold.hpp"
+
+namespace troupe::test {
+namespace {
+
+TROUPE_BACKEND_SUITE(Supervision);
+
+TEST_P(Supervision, AFailedWorkerFailsItsWorkWithTheFirstCauseAndItsPeersGoOn) {
+  std::atomic<bool> doomed = false;
+  std::promise<int> told;
+  start({.workers = 3,
+         .simulated_gpus = 3,
+         .on_worker_failure = [&](int index, const Error& /*error*/) { told.set_value(index); },
+         .inject_fault =
+             [&](int index, DeviceCall) {
+               return index == 1 && doomed ? Fault::sticky : Fault::none;
+             }});
+  const Tensors x{worker(0).full({1}, 1), worker(1).full({1}, 1)};
+  runtime().synchronize();
+  EXPECT_TRUE(runtime().healthy());
+  doomed = true;
+  add_(x[1], 1);
+  EXPECT_EQ(told.get_future().get(), 1);
+  EXPECT_FALSE(runtime().healthy());
+  EXPECT_TRUE(worker(1).failure() && !worker(0).failure());
+  EXPECT_FAILS(device, worker(1).when_done().get(), "worker 1 failed", "injected");
+  all_reduce(x);
+  EXPECT_FAILS(device, floats(x[0]), "worker 1 failed", "injected");
+  EXPECT_THAT(floats(worker(0).full({1}, 5).to(worker(2))), ElementsAre(5));
+  stop();
+  EXPECT_THAT(unobserved(), testing::Each(HasSubstr("injected")));
+}
+
+TEST_P(Supervision, TheWatchdogFailsAStalledStreamAndNamesItsOp) {
+  start({.workers = 2, .watchdog = on_cuda() ? 2s : 300ms});
+  const Tensor x = worker(1).zeros({1});
+  const Tensor copy = x.to(worker(0));
+  const Hold hold(worker(0));
+  hold.block(worker(1), {.name = "endless", .writes = {x}});
+  const auto result = copy_(copy, x).download<float>();
+  EXPECT_FAILS(timeout, worker(1).synchronize(), "no progress", "endless", "stream 0");
+  EXPECT_FAILS(timeout, result.get(), "no progress");
+  EXPECT_FALSE(runtime().healthy());
+}
+
+TEST_P(Supervision, TheWatchdogReportsAStuckThreadAndLeavesAnIdleOneAlone) {
+  start({.workers = 2, .watchdog = on_cuda() ? 1s : 200ms});
+  {
+    const Stall stall(worker(0));
+    ASSERT_TRUE(eventually([&] { return !runtime().healthy(); }));
+  }
+  EXPECT_FAILS(timeout, worker(0).synchronize(), "inside the function launch");
+  EXPECT_FALSE(worker(1).failure());
+}
+
+TEST_P(Supervision, TheStatusSaysWhatEachWorkerWaitsForAndWaitsCanTimeOut) {
+  start({.workers = 3});
+  const Hold hold(worker(2));
+  const Tensor x = worker(0).zeros({1});
+  runtime().synchronize();
+  const Stall stall(worker(0));
+  x.to(worker(1));
+  hold.block(worker(2), {.name = "slow kernel"});
+  const Event event = worker(2).stream().record();
+  EXPECT_FALSE(event.wait_for(20ms));
+  EXPECT_FALSE(worker(2).stream().when_done().wait_for(1ms));
+  EXPECT_FALSE(runtime().when_done().wait_for(1ms));
+  const std::string status = runtime().status();
+  EXPECT_THAT(status, HasSubstr("worker 0 does not answer, inside the function launch"));
+  EXPECT_THAT(status, HasSubstr("worker 1 waits for another worker or process in to"));
+  EXPECT_THAT(status, testing::ContainsRegex("worker 2 .*slow kernel"));
+}
+
+TEST_P(Supervision, AMemoryCapFreesTheCacheAndThenFailsOnlyThatOp) {
+  start({.workers = 1, .limits = {.memory_bytes = 10'000}});
+  const Tensor kept = worker().full({1000}, 1);
+  for (int size = 1000; size < 1020; ++size)
+    EXPECT_THAT(floats(worker().full({size}, 2)), testing::Each(2));
+  EXPECT_FAILS(out_of_memory, floats(worker().full({2000}, 1)), "asked for 8000 bytes",
+               "4000 in use", "cached");
+  EXPECT_THAT(floats(kept + 1), testing::Each(2));
+}
+
+TEST(Stranded, ARuntimeEndsThoughAStreamNeverDoes) {
+  const auto strand = [] {
+    {
+      const Runtime runtime({.backend = Backend::host, .watchdog = 50ms});
+      delay(runtime.worker(0), {}, 1h);
+    }
+    std::_Exit(0);
+  };
+  EXPECT_EXIT(strand(), testing::ExitedWithCode(0), "no progress");
+}
+
+class Endings : public BackendTest {
+ protected:
+  static int repeats() { return setting("TROUPE_TEST_REPEATS", on_cuda() ? 10 : 1000); }
+  Options small() { return on_target({.workers = 2, .limits = {.inbox_commands = 2}}); }
+  static Future<std::vector<float>> busy(const Runtime& runtime) {
+    const Tensors x{runtime.worker(0).full({8}, 1), runtime.worker(1).full({8}, 2)};
+    delay(runtime.worker(1), {.writes = {x[1]}}, 100us);
+    all_reduce(x);
+    return x[0].to(runtime.worker(1)).download<float>();
+  }
+};
+INSTANTIATE_TEST_SUITE_P(On, Endings, testing::ValuesIn(all_targets()), target_name);
+
+TEST_P(Endings, WithWorkInFlightAndBlockedProducersWhoseHandlesOutliveIt) {
+  for (int i = repeats(); i > 0; --i) {
+    auto runtime = std::make_unique<Runtime>(small());
+    const auto result = busy(*runtime);
+    const std::jthread producer([x = runtime->worker(i % 2).zeros({1})] {
+      EXPECT_FAILS(
+          stopped,
+          [&] {
+            while (true) delay(x.worker(), {.writes = {add_(x, 1)}}, 1us);
+          }(),
+          "destroyed");
+    });
+    std::this_thread::sleep_for(std::chrono::microseconds(i % 200));
+    runtime.reset();
+    ASSERT_THAT(result.get(), testing::Each(3));
+  }
+}
+
+TEST_P(Endings, OnAnotherThreadThanItBeganOnBesideASecondRuntime) {
+  for (int i = repeats(); i > 0; --i) {
+    auto made = std::async(std::launch::async, [&] { return std::make_unique<Runtime>(small()); });
+    const Runtime second(small());
+    std::unique_ptr<Runtime> first = made.get();
+    const std::array results{busy(*first), busy(second)};
+    const std::jthread ender([&] { first.reset(); });
+    for (const auto& result : results) ASSERT_THAT(result.get(), testing::Each(3));
+  }
+}
+
+}  // namespace
+}  // namespace troupe::test

@@ -1,0 +1,80 @@
+#!/usr/bin/env bash
+# Runs the example programs as a user would. Takes the folder that holds them.
+# TROUPE_TEST_DATA says where Fashion-MNIST is, if not where Debian puts it.
+set -euo pipefail
+programs=$1
+data=${TROUPE_TEST_DATA:-/usr/share/datasets/fashion-mnist}
+
+# expect STATUS PATTERN COMMAND...: STATUS is "succeeds" or "fails". Leaves the text in $output.
+expect() {
+  local wanted=$1 pattern=$2 status=succeeds
+  shift 2
+  output=$("$programs/$1" "${@:2}" 2>&1) || status=fails
+  if [[ $status != "$wanted" ]] || ! grep -Eq -- "$pattern" <<<"$output"; then
+    printf 'FAILED: %s\nexpected: it %s, with /%s/\ngot: it %s, with\n%s\n' \
+      "$*" "$wanted" "$pattern" "$status" "$output"
+    exit 1
+  fi
+  echo "ok: $*"
+}
+
+# reaches LEAST: the last line of $output ends in at least this number.
+reaches() {
+  tail -n 1 <<<"$output" | awk -v least="$1" '{ print "    " $0; exit !($NF >= least) }'
+}
+
+expect succeeds '^34 79$' hello
+expect succeeds 'GB/s' device_info --workers 2
+expect succeeds '^frame accuracy 0\.[0-9]{4}$' speech_frames --layers 2 --width 128 --states 40 --frames 20000
+grep -q generated <<<"$output"
+reaches 0.9
+
+for schedule in --gpipe --split-sms; do
+  expect succeeds 'bubble' pipeline $schedule
+  reaches 0.9
+done
+
+expect succeeds '--epochs' train_mlp --help
+expect fails '--batch' train_mlp --batch 0
+expect fails 'tpu' train_mlp --backend tpu
+expect fails 'no-such-folder: cannot open' train_mlp --data no-such-folder
+
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+expect succeeds '^test accuracy 0\.[0-9]{4}$' train_mlp --data "$data" --backend host --epochs 1 \
+  --save "$scratch/model"
+grep -q 'host back end.*2 workers' <<<"$output"
+reaches 0.83
+expect succeeds 'images/s, latency' serve --data "$data" --weights "$scratch/model"
+reaches 0.83
+
+short=(--data "$data" --epochs 2 --batch 5000 --seed 3 --workers 2)
+expect succeeds 'epoch 2/2' train_mlp "${short[@]}" --save "$scratch/unbroken"
+expect succeeds 'epoch 1/2' train_mlp "${short[@]}" --save "$scratch/broken" --stop-after 1
+expect succeeds 'epoch 2/2' train_mlp --data "$data" --workers 2 --resume "$scratch/broken" --save "$scratch/resumed"
+cmp "$scratch/unbroken" "$scratch/resumed"
+truncate --size=-1 "$scratch/broken"
+expect fails 'broken: it is cut off' train_mlp --resume "$scratch/broken"
+
+TROUPE_TRACE=$scratch/trace.json expect succeeds '^34 79$' hello
+grep -q '"name":"all_reduce"' "$scratch/trace.json"
+if [[ -f $programs/../tests/libnvtx_spy.so ]]; then
+  NVTX_INJECTION64_PATH=$programs/../tests/libnvtx_spy.so expect succeeds '^range: softmax writes f32' hello
+fi
+for _ in $(seq "${TROUPE_TEST_REPEATS:-3}"); do "$programs/../tests/static_runtime"; done
+
+expect succeeds 'back end' train_mlp --data "$data" --epochs 1 --batch 20000
+if grep -q 'cuda back end' <<<"$output"; then
+  expect succeeds 'matches' custom_kernel
+  if [[ -x $programs/libtorch_module ]]; then
+    expect succeeds 'replicas are identical' libtorch_module
+    reaches 0.9
+  fi
+  for workers in 1 4; do
+    expect succeeds 'cuda back end' train_mlp --data "$data" --workers $workers
+    reaches 0.885
+  done
+else
+  expect fails 'CUDA was asked for, but' train_mlp --data "$data" --backend cuda
+  echo "skipped: custom_kernel and ten epochs, which need a GPU"
+fi

@@ -1,0 +1,86 @@
+// Memory goes out and comes in without a copy, and lives as long as either side needs it.
+#include <thread>
+#include <utility>
+
+#include <dlpack/dlpack.h>
+
+#include "support/array.hpp"
+#include "support/hold.hpp"
+
+namespace troupe::test {
+namespace {
+
+TROUPE_BACKEND_SUITE(Sharing);
+
+TEST_P(Sharing, AViewOfAnyTypeGoesThroughDlpackIntoAnotherRuntime) {
+  const Runtime other(on_target({.workers = 1}));
+  Cases cases(worker(), 1);
+  for (const DType type : all_types) {
+    const Array values = cases.values({3, 5}, type, 0, 1);
+    const Tensor x = cases.place(values, type);
+    DLManagedTensor* managed = to_dlpack(x);
+    EXPECT_EQ(managed->dl_tensor.device.device_type == kDLCPU, !on_cuda());
+    EXPECT_EQ(managed->dl_tensor.dtype.bits, 8 * size_of(type));
+    const Tensor same = from_dlpack(other.worker(0), managed);
+    EXPECT_TRUE(matches(same, values));
+    fill_(same, 1).worker().synchronize();
+    EXPECT_TRUE(matches(x, Array({3, 5}, 1)));
+  }
+}
+
+TEST_P(Sharing, AnExportKeepsItsMemoryAndFollowsTheWorkOnIt) {
+  Tensor x = worker().zeros({4});
+  delay(worker(), {.writes = {x}});
+  DLManagedTensor* managed = to_dlpack(add_(std::exchange(x, {}), 7));
+  worker().full({4}, 9);
+  const Runtime other(on_target({.workers = 1}));
+  EXPECT_THAT(floats(from_dlpack(other.worker(0), managed)), testing::Each(7));
+  x = worker().zeros({1});
+  spoil(x);
+  EXPECT_FAILS(user_function, to_dlpack(x), "boom");
+}
+
+TEST_P(Sharing, FusedOpsWriteWrappedMemoryWhoseHandleIsGone) {
+  const Runtime owner(on_target({.workers = 1}));
+  const Tensor memory = owner.worker(0).full({4}, 5);
+  void* data = lend(memory, nullptr);
+  {
+    const Stall stall(worker());
+    add_(mul_(wrap(worker(), data, {4}, DType::f32), 2), 1);
+  }
+  stop();
+  EXPECT_THAT(floats(memory), testing::Each(11));
+}
+
+TEST_P(Sharing, TheDeleterRunsOnceAfterTheLastWorkOnAnyWorker) {
+  const Runtime owner(on_target({.workers = 1}));
+  const Tensor memory = owner.worker(0).full({4}, 5);
+  owner.synchronize();
+  rehearsed(worker(1), [&](const Hold& hold) {
+    std::atomic<int> deleted = 0;
+    hold.block(worker(1));
+    const Tensor copy = wrap(worker(), lend(memory, nullptr), {2}, DType::f32,
+                             {.strides = {2}, .deleter = [&] { ++deleted; }})
+                            .to(worker(1));
+    worker().memory();
+    if (!hold.released()) {
+      std::this_thread::sleep_for(20ms);
+      EXPECT_EQ(deleted, 0);
+    }
+    hold.release();
+    EXPECT_THAT(floats(copy), ElementsAre(5, 5));
+    EXPECT_TRUE(eventually([&] { return deleted == 1; }));
+  });
+  int deleted = 0;
+  const Tensor survivor =
+      wrap(worker(), lend(memory, nullptr), {4}, DType::f32, {.deleter = [&] { ++deleted; }});
+  EXPECT_REJECTED(wrap(worker(), nullptr, {4}, DType::f32, {.deleter = [&] { deleted += 10; }}),
+                  "null");
+  EXPECT_REJECTED(wrap(worker(), lend(memory, nullptr), {4}, DType::f32, {.strides = {-1}}),
+                  "negative");
+  stop();
+  EXPECT_EQ(deleted, 1);
+}
+
+}  // namespace
+}  // namespace troupe::test

@@ -1,0 +1,147 @@
+// Jobs of several processes: as threads, as a child that dies, and under mpirun (see mpi.sh).
+#include <latch>
+#include <thread>
+
+#include <spawn.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "job/channels.hpp"
+#include "job/scenarios.hpp"
+#include "support/hold.hpp"
+
+namespace troupe::test {
+namespace {
+
+void as_threads(int processes, const Options& options,
+                const std::function<void(Runtime&, SocketBootstrap&)>& body) {
+  std::vector<std::jthread> threads;
+  for (const auto& end : SocketBootstrap::mesh(processes)) {
+    threads.emplace_back([&body, own = options, end]() mutable {
+      own.backend = Backend::host;
+      own.bootstrap = end;
+      own.on_unobserved_error = [](const Error& /*error*/) {};
+      Runtime runtime(own);
+      body(runtime, *end);
+    });
+  }
+}
+
+void run_scenarios(Runtime& runtime) {
+  for (const auto& [name, scenario] : job_scenarios()) {
+    SCOPED_TRACE(name);
+    scenario(runtime);
+  }
+}
+
+TEST(Jobs, PassEveryScenarioThroughAUsersBootstrap) {
+  const auto body = [](Runtime& runtime, SocketBootstrap& /*end*/) { run_scenarios(runtime); };
+  as_threads(3, {.workers = 1, .peer_timeout = patience}, body);
+  as_threads(2,
+             {.workers = 3,
+              .simulated_gpus = 2,
+              .limits = {.inbox_commands = 2, .flight_commands = 3},
+              .peer_timeout = patience},
+             body);
+}
+
+TEST(Jobs, AProcessThatGoesSilentFailsTheOthersWithinTheTimeOut) {
+  for (const int lost : {0, 2}) {
+    std::latch over(3);
+    as_threads(
+        3, {.workers = 1, .peer_timeout = 500ms}, [&](Runtime& runtime, SocketBootstrap& end) {
+          const Group world = runtime.world();
+          world.barrier().get();
+          std::this_thread::sleep_for(50ms);
+          end.silent = runtime.process() == lost;
+          for (int round = 0; round < 20 && !end.silent; ++round) {
+            const Tensors x = filled(world, 1);
+            world.all_reduce(x);
+            EXPECT_FAILS(peer, floats(x[0]), "process " + std::to_string(lost), "within 0.5 s");
+            EXPECT_TRUE(x[0].clear_error().get().intact);
+          }
+          over.arrive_and_wait();
+        });
+  }
+}
+
+TEST(Jobs, AProcessThatHasShutDownIsNotWaitedFor) {
+  as_threads(2, {.workers = 1, .peer_timeout = 1h}, [](Runtime& runtime, SocketBootstrap& /*end*/) {
+    if (runtime.process() == 0) return runtime.world().send(runtime.worker(0).full({1}, 7), 1);
+    EXPECT_THAT(floats(runtime.world().receive(runtime.worker(0).empty({1}), 0)), ElementsAre(7));
+    EXPECT_FAILS(peer, runtime.world().barrier().get(), "process 0 (rank 0) has shut down");
+  });
+}
+
+TEST(Jobs, DoNotStartUnlessEveryProcessDoes) {
+  const auto ends = SocketBootstrap::mesh(2);
+  const std::jthread other(
+      [&] { EXPECT_REJECTED(Runtime({.workers = -1, .bootstrap = ends[1]}), "workers is -1"); });
+  EXPECT_REJECTED(Runtime({.backend = Backend::host, .bootstrap = ends[0]}), "workers is -1",
+                  "process 1");
+  EXPECT_FAILS(peer, Runtime({.bootstrap = SocketBootstrap::mesh(2)[0], .peer_timeout = 20ms}),
+               "process 1 did not come");
+}
+
+TROUPE_BACKEND_SUITE(Processes);
+
+TEST_P(Processes, OneThatDiesInACollectiveFailsItAndLetsTheOtherShutDown) {
+  std::array<int, 2> pair{};
+  ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM, 0, pair.data()), 0);
+  std::array<std::string, 4> words{"troupe_tests", std::string(dying_flag),
+                                   std::string(to_string(GetParam().backend)),
+                                   std::to_string(pair[1])};
+  std::array<char*, 5> arguments{words[0].data(), words[1].data(), words[2].data(), words[3].data(),
+                                 nullptr};
+  pid_t child = -1;
+  ASSERT_EQ(posix_spawn(&child, "/proc/self/exe", nullptr, nullptr, arguments.data(), environ), 0);
+  close(pair[1]);
+
+  const Group world =
+      start({.workers = 1,
+             .bootstrap = std::make_shared<SocketBootstrap>(std::vector{-1, pair[0]}),
+             .peer_timeout = on_cuda() ? 8s : 2s})
+          .world();
+  const Tensors x = filled(world, 1);
+  world.all_reduce(x);
+  EXPECT_THAT(floats(x[0]), testing::Each(2));
+  world.all_reduce(x);
+  EXPECT_FAILS(peer, floats(x[0]), "did not finish");
+  EXPECT_THAT(floats(worker().full({1}, 3)), ElementsAre(3));
+  stop();
+  int status = 0;
+  waitpid(child, &status, 0);
+  EXPECT_TRUE(WIFSIGNALED(status));
+}
+
+TEST_P(Processes, PassEveryScenarioUnderMpirun) {
+  const char* workers = std::getenv("TROUPE_TEST_JOB_WORKERS");  // NOLINT(concurrency-mt-unsafe)
+  if (workers == nullptr) GTEST_SKIP() << "mpi.sh runs this";
+  Runtime runtime(
+      {.workers = std::stoi(workers), .backend = GetParam().backend, .peer_timeout = patience});
+  ASSERT_GT(runtime.process_count(), 1);
+  run_scenarios(runtime);
+}
+
+}  // namespace
+
+// It reports that it is ready for the second collective, but its stream never gets there.
+void die_in_a_collective(Backend backend, int socket) {
+  alarm(120);
+  setenv("NCCL_HOSTID", "the dying one", 1);  // NOLINT(concurrency-mt-unsafe)
+  const Runtime runtime({.workers = 1,
+                         .backend = backend,
+                         .bootstrap = std::make_shared<SocketBootstrap>(std::vector{socket, -1})});
+  const Tensors x = filled(runtime.world(), 1);
+  runtime.world().all_reduce(x);
+  runtime.synchronize();
+  delay(runtime.worker(0), {}, patience);
+  fill_(x[0], 1);
+  runtime.world().all_reduce(x);
+  runtime.worker(0).memory();
+  static_cast<void>(raise(SIGKILL));
+  std::abort();
+}
+
+}  // namespace troupe::test

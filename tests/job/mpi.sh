@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Runs jobs under mpirun, on loopback. Takes the build folder, and "host" or "cuda".
+# On CUDA each process claims a host of its own, so that NCCL lets them share one card.
+set -euo pipefail
+build=$1 backend=$2
+data=${TROUPE_TEST_DATA:-/usr/share/datasets/fashion-mnist}
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1
+
+if [[ $backend == cuda ]]; then
+  "$build/tests/troupe_tests" --need-gpu --gtest_filter=none --gtest_brief=1 | grep Skipping && exit 77
+fi
+
+launch() {
+  timeout 300 mpirun --oversubscribe --bind-to none --mca pml ob1 --mca btl self,vader \
+    --mca oob_tcp_if_include lo --mca btl_vader_single_copy_mechanism none -n "$@"
+}
+# shellcheck disable=SC2016
+job() { launch "$1" bash -c 'NCCL_HOSTID=rank$OMPI_COMM_WORLD_RANK exec "$@"' job "${@:2}"; }
+
+for layout in "2 2" "4 1"; do
+  read -r processes workers <<<"$layout"
+  echo "== $processes processes of $workers workers"
+  TROUPE_TEST_JOB_WORKERS=$workers job "$processes" "$build/tests/troupe_tests" --gtest_brief=1 \
+    --gtest_filter="*UnderMpirun/${backend/cuda/cuda0}"
+done
+
+epochs=1 least=0.83
+if [[ $backend == cuda ]]; then epochs=10 least=0.885; fi
+job 2 "$build/examples/train_mlp" --data "$data" --backend "$backend" --workers 2 --epochs $epochs |
+  awk -v least=$least 'NR == 1 { print } END { print; exit !(/^test accuracy/ && $NF >= least) }'
+
+if [[ $backend == host ]]; then
+  launch 2 "$build/tests/own_mpi" | grep -c '^sum 42$' | grep -x 2
+  launch 2 "$build/tests/own_mpi" single | grep -c 'thread level is too low' | grep -x 2
+fi
