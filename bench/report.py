@@ -1,0 +1,97 @@
+"""Runs each benchmark and its PyTorch peer in turn, and prints figures and ratios.
+
+It also writes results.json and chart.svg. It fails if a result is wrong, and not if a
+target is missed.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import chart
+from targets import Results, targets
+
+ON_GPU = ["overhead", "small_ops", "train", "kernels", "libraries", "parallel", "serving"]
+ANYWHERE = ["idle", "soak"]
+WITH_TORCH = ["small_ops", "train", "kernels"]
+Row = dict[str, Any]
+
+
+def find_gpu() -> str | None:
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    try:
+        return subprocess.check_output(query, text=True).splitlines()[0]
+    except (OSError, IndexError, subprocess.CalledProcessError):
+        return None
+
+
+def measure(command: list[str], failed: list[str]) -> list[Row]:
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    if done.returncode != 0:
+        failed.append(" ".join(command))
+    rows = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    for row in rows:
+        spread = f"[{row['low']:.5g}, {row['high']:.5g}]"
+        figure = f"{row['median']:9.5g} {spread:19} {row['unit']}"
+        print(f"{row['workload']:36} {row['peer']:21}{figure}", flush=True)
+    return rows
+
+
+def judge(results: Results) -> list[Row]:
+    rows = []
+    for target in targets(results):
+        ratio = target.ratio(results)
+        if ratio is None:
+            continue
+        met = target.met_by(ratio)
+        rows.append({"of": target.label(), "ratio": ratio, "target": target.bound(), "met": met})
+        print(f"{target.label():60} {ratio:7.3f}  {target.bound():9}{'' if met else 'MISSED'}")
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
+    parser.add_argument("--programs", type=Path, required=True, help="the built benchmarks")
+    parser.add_argument("--out", type=Path, help="a folder for the two files")
+    parser.add_argument("--no-torch", action="store_true")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(ANYWHERE + ON_GPU)}")
+    options = parser.parse_args()
+    for name in set(options.names) - {*ANYWHERE, *ON_GPU}:
+        parser.error(f"there is no benchmark {name}")
+
+    gpu = find_gpu() if (options.programs / ON_GPU[0]).exists() else None
+    rows: list[Row] = []
+    failed: list[str] = []
+    print(f"{'workload':36} {'peer':21}{'median':>9} [10%, 90%]")
+    for name in options.names or ANYWHERE + ON_GPU:
+        if name in ON_GPU and gpu is None:
+            print(f"{name}: skipped, since it needs a GPU and a build with CUDA")
+            continue
+        rows += measure([str(options.programs.resolve() / name)], failed)
+        libtorch = options.programs.resolve() / f"{name}_libtorch"
+        if libtorch.exists() and not options.no_torch:
+            rows += measure([str(libtorch)], failed)
+        if name in WITH_TORCH and not options.no_torch:
+            peer = Path(__file__).with_name("torch_peer.py")
+            theirs = measure([sys.executable, str(peer), name], failed)
+            rows += theirs
+            if not theirs:
+                print(f"{name}: no figures for PyTorch; is it installed, with CUDA?")
+
+    print()
+    results = {(row["workload"], row["peer"]): row for row in rows}
+    summary = {"gpu": gpu, "measurements": rows, "ratios": judge(results)}
+    out = options.out or options.programs
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "results.json").write_text(json.dumps(summary, indent=1) + "\n")
+    (out / "chart.svg").write_text(chart.draw(results, gpu or "the host"), "utf-8")
+    print(f"\nWrote results.json and chart.svg in {out}")
+    if failed:
+        sys.exit("Failed: " + "; ".join(failed))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""The ratios that troupe is held to, each between two measurements of one run."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+Key = tuple[str, str]
+Results = dict[Key, dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Target:
+    above: Key
+    below: Key
+    at_least: float | None = None
+    at_most: float | None = None
+    statistic: str = "median"
+
+    def ratio(self, results: Results) -> float | None:
+        if self.above not in results or self.below not in results:
+            return None
+        return results[self.above][self.statistic] / results[self.below][self.statistic]
+
+    def met_by(self, ratio: float) -> bool:
+        return (self.at_least or 0) <= ratio <= (self.at_most or float("inf"))
+
+    def label(self) -> str:
+        below = self.below[1] if self.below[0] == self.above[0] else self.below[0]
+        return f"{self.above[0]}: {self.above[1]} / {below}"
+
+    def bound(self) -> str:
+        if self.at_least is not None:
+            return f">= {self.at_least}"
+        return "" if self.at_most is None else f"<= {self.at_most}"
+
+
+def between(
+    workload: str,
+    above: str,
+    below: str,
+    at_least: float | None = None,
+    at_most: float | None = None,
+) -> Target:
+    return Target((workload, above), (workload, below), at_least, at_most)
+
+
+def targets(results: Results) -> Iterator[Target]:
+    yield Target(("send", "troupe"), ("send", "raw"), at_most=0.125, statistic="mean")
+    yield between("op and wait, awake", "troupe", "raw", at_most=1.5)
+    yield between("two cores", "8 host workers", "2 host workers")
+    yield between("chain", "raw", "troupe", at_least=5)
+    yield between("mixed", "troupe", "raw", at_most=1.1)
+    yield between("mixed", "troupe recorded", "raw graph", at_most=1.05)
+    yield between("train small", "torch", "troupe", at_least=8)
+    for network, share in (("train small", 0.8), ("train speech", 0.95)):
+        yield between(network, "troupe recorded", "torch compiled graph", at_most=share)
+        yield between(network, "troupe recorded", "raw graph", at_most=1.05)
+
+    yield between("serve 1 p50", "troupe", "libtorch", at_most=0.6)
+    yield between("serve 12", "troupe", "libtorch", at_least=3)
+    yield between("serve 64", "troupe", "libtorch", at_least=5)
+    yield between("serve 64 p99", "troupe", "libtorch", at_most=0.25)
+    yield between("serve 8 x 128", "troupe", "raw graph of 256", at_least=0.3)
+    for later in ("10M ops", "5,000 threads"):
+        yield between("soak", later, "1M ops", at_most=1.25)
+        yield between("soak memory", later, "1M ops", at_most=1.05)
+    yield between("overload memory", "3 s", "1 s", at_most=1.05)
+    for workload, peer in results:
+        if peer == "data-parallel":
+            yield between(workload, "independent", peer, at_least=0.85)
+        elif peer == "ideal":
+            yield between(workload, peer, "troupe", at_least=0.9)
+
+    copy = ("device copy", "raw")
+    for workload in (workload for workload, peer in results if peer == "troupe"):
+        ours = (workload, "troupe")
+        if workload.startswith("expression"):
+            yield Target(ours, copy, at_least=0.8)
+        elif workload.startswith("kernel"):
+            # Softmax has to read a row twice if no block can hold it.
+            twice = "softmax" in workload and workload.endswith("x4194304")
+            yield Target(ours, copy, at_least=0.55 if twice else 0.8)
+            yield between(workload, "troupe", "torch", at_least=0.95)
+        elif workload.startswith(("product", "transfer")):
+            least = 0.98 if workload.startswith("product") else 0.95
+            yield between(workload, "raw", "troupe", at_least=least)

@@ -1,0 +1,149 @@
+// The training step on troupe, eager and recorded, beside the hand-written graph.
+#include "train.hpp"
+
+#include <random>
+
+#include <troupe/troupe.hpp>
+
+#include "measure.hpp"
+
+namespace {
+
+using namespace troupe;
+using bench::Network;
+using bench::Trainer;
+
+constexpr int checked_steps = 3;
+constexpr int timed_steps = 300;
+
+class Model {
+ public:
+  Model(const Worker& worker, const Network& network, DType type)
+      : sigmoid_(network.sigmoid),
+        inputs_(cast(worker.upload(network.inputs, {bench::batch, network.widths[0]}), type)),
+        labels_(worker.upload(network.labels, {bench::batch})),
+        loss_(worker.empty({bench::batch}, type)) {
+    for (std::size_t i = 0; i < network.layers(); ++i) {
+      const Shape shape{network.widths[i + 1], network.widths[i]};
+      layers_.push_back({cast(worker.upload(network.weights[i], shape), type),
+                         worker.zeros(shape, type), worker.zeros({shape[0]}, type),
+                         worker.zeros({shape[0]}, type)});
+    }
+  }
+
+  void step() const {
+    std::vector<Tensor> outputs{inputs_};
+    for (const Layer& layer : layers_) {
+      const Activation activation = &layer == &layers_.back() ? Activation::none
+                                    : sigmoid_                ? Activation::sigmoid
+                                                              : Activation::relu;
+      outputs.push_back(linear(outputs.back(), layer.weights, layer.bias, activation));
+    }
+    Tensor error =
+        cross_entropy(outputs.back(), labels_, {.scale = 1.0 / bench::batch}, into(loss_)).gradient;
+    for (std::size_t i = layers_.size(); i-- > 0;) {
+      const Layer& layer = layers_[i];
+      Tensor below;
+      if (i > 0)
+        below = (sigmoid_ ? sigmoid_grad : relu_grad)(matmul(error, layer.weights), outputs[i], {});
+      sgd_(layer.weights, layer.velocity, matmul(transpose(error), outputs[i]), bench::rate,
+           bench::momentum);
+      sgd_(layer.bias, layer.bias_velocity, sum(error, /*axis=*/0), bench::rate, bench::momentum);
+      error = below;
+    }
+  }
+
+  std::vector<std::vector<float>> parameters() const {
+    std::vector<std::vector<float>> all;
+    for (const Layer& layer : layers_) {
+      for (const Tensor& tensor : {layer.weights, layer.bias})
+        all.push_back(cast(tensor, DType::f32).download<float>().get());
+    }
+    return all;
+  }
+
+ private:
+  struct Layer {
+    Tensor weights, velocity, bias, bias_velocity;
+  };
+  bool sigmoid_;
+  Tensor inputs_, labels_, loss_;
+  std::vector<Layer> layers_;
+};
+
+Trainer our_trainer(const Worker& worker, const Network& network, DType type, bool recorded) {
+  const auto model = std::make_shared<const Model>(worker, network, type);
+  const Program program = recorded ? record([&] { model->step(); }) : Program();
+  return {[=](int steps) {
+            for (int i = 0; i < steps; ++i) recorded ? program.run() : model->step();
+            worker.synchronize();
+          },
+          [model] { return model->parameters(); }};
+}
+
+void fill_in(Network& network) {
+  std::mt19937 random(1);
+  const auto normal = [&](std::int64_t count, double stddev) {
+    std::normal_distribution<float> draw(0, static_cast<float>(stddev));
+    std::vector<float> values(count);
+    for (float& value : values) value = draw(random);
+    return values;
+  };
+  for (std::size_t i = 0; i < network.layers(); ++i) {
+    const std::int64_t inputs = network.widths[i];
+    // The sigmoids need larger weights, or no gradient would reach the first layers.
+    network.weights.push_back(
+        normal(inputs * network.widths[i + 1],
+               std::sqrt((network.sigmoid ? 16 : 2) / static_cast<double>(inputs))));
+  }
+  network.inputs = normal(bench::batch * network.widths[0], 1);
+  for (int i = 0; i < bench::batch; ++i)
+    network.labels.push_back(static_cast<int>(random() % network.widths.back()));
+}
+
+// How far some steps move each parameter.
+std::vector<std::vector<float>> movement(const Trainer& trainer) {
+  const std::vector<std::vector<float>> before = trainer.parameters();
+  trainer.train(checked_steps);
+  std::vector<std::vector<float>> after = trainer.parameters();
+  for (std::size_t i = 0; i < after.size(); ++i)
+    std::ranges::transform(after[i], before[i], after[i].begin(), std::minus{});
+  return after;
+}
+
+void measure(Network network) {
+  fill_in(network);
+  const Runtime runtime(
+      {.workers = 1, .backend = Backend::cuda, .tf32 = true, .tune_products = true});
+  const Worker worker = runtime.worker(0);
+  const auto wanted = movement(our_trainer(worker, network, DType::f64, false));
+  const auto checked = [&](const std::string& name, const Trainer& trainer) {
+    const auto got = movement(trainer);
+    for (std::size_t i = 0; i < wanted.size(); ++i) {
+      // TF32 keeps ten bits, and where that flips a ReLU, a whole term of the gradient changes.
+      const double error = bench::relative_error(got[i], {wanted[i].begin(), wanted[i].end()});
+      bench::require(error < 0.05,
+                     network.name + ", " + name + ": off by " + std::to_string(error));
+    }
+    return bench::Peer{name, [trainer] { trainer.train(timed_steps); }};
+  };
+
+  std::vector<bench::Peer> settings;
+  for (const Trainer& trainer : bench::raw_trainers(network))
+    settings.push_back(checked("raw graph", trainer));
+  bench::compare(network.name,
+                 {bench::fastest(settings),
+                  checked("troupe recorded", our_trainer(worker, network, DType::f32, true)),
+                  checked("troupe", our_trainer(worker, network, DType::f32, false))},
+                 /*rounds=*/7, timed_steps, "us a step");
+}
+
+}  // namespace
+
+int main() {
+  return bench::run([] {
+    measure({"train small", {784, 512, 512, 10}});
+
+    measure({"train speech", {440, 2048, 2048, 2048, 2048, 2048, 2048, 3000}, /*sigmoid=*/true});
+  });
+}
