@@ -46,7 +46,7 @@ Buffers::~Buffers() {
     if (!buffer.keeper) free(buffer.block);
   }
   for (const Spare& spare : spares_) free(spare.block);
-  for (const auto& [data, block] : staging_) free(block);
+  for (const Block& block : staging_) free(block);
 }
 
 std::optional<Buffers::Spare> Buffers::take(std::size_t bytes, Memory memory,
@@ -127,20 +127,15 @@ Block Buffers::borrow_staging(std::size_t bytes) {
       spare ? spare->block
             : device_.allocate(bytes, Memory::pinned, timeline_.stream(timeline_.lane_of(0)));
   if (block.data == nullptr) return block;
-  staging_.emplace(block.data, block);
+  staging_.push_back(block);
   staging_bytes_ += bytes;
   return block;
 }
 
 void Buffers::return_staging(const Block& block) {
-  staging_.erase(block.data);
+  staging_.erase(std::ranges::find(staging_, block.data, &Block::data));
   staging_bytes_ -= block.bytes;
   keep({block, {}});
-}
-
-void Buffers::abandon_staging(const Block& block) {
-  staging_.erase(block.data);
-  spares_.push_back({block, {}});
 }
 
 bool Buffers::try_free(Spare& spare) {

@@ -54,9 +54,8 @@ class Buffers {
 
   /// A pinned block that nothing is using, for one transfer. `data` is null if there is no room.
   Block borrow_staging(std::size_t bytes);
+  /// A broken worker cannot tell when a transfer ends, so it leaves the block to the destructor.
   void return_staging(const Block& block);
-  /// For a broken worker, which cannot tell when the transfer ends. The destructor frees the block.
-  void abandon_staging(const Block& block);
 
   /// Frees the dropped blocks that are over budget, as far as their users allow.
   void evict();
@@ -96,8 +95,8 @@ class Buffers {
   std::vector<Spare> spares_;
   Totals live_bytes_{};
   Totals spare_bytes_{};
-  /// Those on loan. A transfer that a fatal error cuts short may never bring its block back.
-  std::unordered_map<std::byte*, Block> staging_;
+  /// Those on loan, oldest first.
+  std::vector<Block> staging_;
   std::size_t staging_bytes_ = 0;
 };
 

@@ -64,7 +64,7 @@ class Transfer : public Errand {
     });
     if (block.data != nullptr) {
       executor.completions.after(end, [&executor, block, afterwards](const FailurePtr& fatal) {
-        if (fatal) return executor.buffers.abandon_staging(block);
+        if (fatal) return;
         if (afterwards) afterwards();
         executor.buffers.return_staging(block);
       });
