@@ -4,6 +4,8 @@
 #include <future>
 #include <utility>
 
+#include <fmt/core.h>
+
 #include "device/pinned.hpp"
 
 namespace troupe::detail {
@@ -69,6 +71,17 @@ void Commons::note_failure(int worker, const Error& error) {
     pulse(other).probe = true;
     inbox(other).ring();
   }
+}
+
+void Commons::desert(int worker, const Error& error) {
+  if (desertion(worker)) return;
+  note_failure(worker, error);
+  const Error cause = pulse(worker).failure().value_or(error);
+  inbox(worker).desert(make_failure(cause));
+  gate.leave(worker);
+  if (roster.process_count > 1)
+    job.fail({ErrorCode::peer, fmt::format("process {}: {}", roster.process, cause.what())});
+  for (const auto& other : inboxes_) other->ring();
 }
 
 void Commons::inherit_pinned(std::byte* data) {

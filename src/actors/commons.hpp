@@ -25,6 +25,12 @@ class Commons {
   Pulse& pulse(int worker) { return pulses_[worker]; }
   /// Tells the user and the other workers, unless the worker had failed already.
   void note_failure(int worker, const Error& error);
+  /// Fails a worker whose thread is stuck, and releases all who wait for it.
+  void desert(int worker, const Error& error);
+  /// Null unless the worker has been deserted. Then it may never come to a meeting, or leave one.
+  FailurePtr desertion(int worker) {
+    return pulse(worker).failed() ? inbox(worker).desertion() : nullptr;
+  }
   /// Frees it with the last handle, since until then the host may have its address.
   void inherit_pinned(std::byte* data);
   /// `workers` must rise.

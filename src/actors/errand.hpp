@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "actors/signal.hpp"
 #include "core/command.hpp"
 #include "core/failure.hpp"
 
@@ -22,6 +23,7 @@ enum class Step : std::uint8_t {
 class Errand {
  public:
   Errand() = default;
+  explicit Errand(SignalPtr signal) : signal_(std::move(signal)) {}
   Errand(const Errand&) = delete;
   Errand& operator=(const Errand&) = delete;
   virtual ~Errand() = default;
@@ -29,7 +31,15 @@ class Errand {
   /// Goes as far as it can without blocking. An exception breaks the worker.
   virtual Step advance(Executor& executor, const Command& command) = 0;
   /// The worker is broken. Release whoever is waiting for its part.
-  virtual void abandon(Executor& executor, const FailurePtr& failure) = 0;
+  virtual void abandon(Executor& /*executor*/, const FailurePtr& failure) {
+    if (signal_) signal_->complete(failure);
+  }
+
+  /// What it answers through. Null if nobody waits for it.
+  const SignalPtr& signal() const { return signal_; }
+
+ private:
+  SignalPtr signal_;
 };
 
 }  // namespace troupe::detail

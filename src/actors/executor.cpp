@@ -273,6 +273,7 @@ void Executor::watch_all() {
 }
 
 void Executor::break_down(const Error& cause) {
+  if (!fatal_) fatal_ = commons.desertion(worker());
   if (!fatal_) fatal_ = commons.make_failure(pulse.failure().value_or(cause));
   // Other leaders would wait in their collectives for this one.
   for (const auto& [leaders, connection] : communicators) {

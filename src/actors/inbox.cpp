@@ -11,6 +11,7 @@
 #include <concurrentqueue/concurrentqueue.h>
 #endif
 
+#include "actors/errand.hpp"
 #include "actors/threads.hpp"
 
 namespace troupe::detail {
@@ -42,7 +43,7 @@ bool Inbox::has_room(std::size_t bytes) {
   };
   if (fits()) return true;
   seen_finished_ = {finished_commands_, finished_bytes_};
-  return fits();
+  return fits() || desertion_;
 }
 
 void Inbox::wait_for_room(std::unique_lock<std::mutex>& lock, std::size_t bytes) {
@@ -56,7 +57,21 @@ void Inbox::wait_for_room(std::unique_lock<std::mutex>& lock, std::size_t bytes)
   }
 }
 
+void Inbox::remember(const SignalPtr& signal) {
+  if (signals_.size() == signals_.capacity()) {
+    std::erase_if(signals_, [](const std::weak_ptr<Signal>& old) { return old.expired(); });
+    signals_.reserve(std::max<std::size_t>(2 * signals_.size(), 4));
+  }
+  signals_.push_back(signal);
+}
+
 void Inbox::push(Command&& command) {
+  const bool awaited = command.errand && command.errand->signal();
+  if (desertion_) {
+    if (awaited) command.errand->signal()->cut_short(desertion_);
+    return;
+  }
+  if (awaited) remember(command.errand->signal());
   const std::size_t bytes = command.bytes;
   command.drops = drops_;
   if (!queue_->commands.enqueue(queue_->token, std::move(command))) throw std::bad_alloc();
@@ -118,10 +133,29 @@ void Inbox::close_all(std::span<Inbox* const> inboxes) {
   }
 }
 
+void Inbox::desert(const FailurePtr& failure) {
+  std::vector<std::weak_ptr<Signal>> signals;
+  {
+    const std::lock_guard lock(mutex_);
+    desertion_ = failure;
+    drops_.count = 0;
+    signals.swap(signals_);
+  }
+  room_.notify_all();
+  for (const std::weak_ptr<Signal>& awaited : signals) {
+    if (const SignalPtr signal = awaited.lock()) signal->cut_short(failure);
+  }
+}
+
+FailurePtr Inbox::desertion() {
+  const std::lock_guard lock(mutex_);
+  return desertion_;
+}
+
 void Inbox::drop(BufferId id) noexcept {
   try {
     const std::lock_guard lock(mutex_);
-    if (closed_) return;
+    if (closed_ || desertion_) return;
     if (drops_.count == drops_.ids.size()) push({});
     drops_.ids[drops_.count++] = id;
     if (worker_ == Worker::hungry) wake();
@@ -138,6 +172,14 @@ void Inbox::ring() {
 void Inbox::attach(std::function<void()> wake) {
   const std::lock_guard lock(mutex_);
   wake_ = std::move(wake);
+}
+
+void Inbox::detach() {
+  // Handles may keep the inbox for long, and must not hold up the report of an unseen failure.
+  FailurePtr failure;
+  const std::lock_guard lock(mutex_);
+  wake_ = nullptr;
+  failure.swap(desertion_);
 }
 
 std::size_t Inbox::receive(std::span<Command> commands) {

@@ -7,9 +7,11 @@
 #include <memory>
 #include <mutex>
 #include <span>
+#include <vector>
 
 #include <troupe/core/options.hpp>
 
+#include "actors/signal.hpp"
 #include "core/command.hpp"
 
 namespace troupe::detail {
@@ -34,12 +36,19 @@ class Inbox {
   void await_room();
   /// Refuses all later commands, in one step likewise.
   static void close_all(std::span<Inbox* const> inboxes);
+  /// For a worker whose thread is stuck, and so cannot fail its own work. Fails all that is awaited
+  /// of it. Later commands are not queued: they fail at once, and so no sender blocks.
+  void desert(const FailurePtr& failure);
+  /// Null unless it has been deserted.
+  FailurePtr desertion();
   /// Tells the worker that a storage has lost its last handle. Never blocks for room.
   void drop(BufferId id) noexcept;
   /// Makes the worker look again at what it is waiting for.
   void ring();
   /// `wake` must make the worker's thread run.
   void attach(std::function<void()> wake);
+  /// The worker has drained.
+  void detach();
 
   // For the worker alone.
 
@@ -67,6 +76,7 @@ class Inbox {
   bool has_room(std::size_t bytes);
   void wait_for_room(std::unique_lock<std::mutex>& lock, std::size_t bytes);
   void push(Command&& command);
+  void remember(const SignalPtr& signal);
   void wake();
 
   const Limits limits_;
@@ -80,6 +90,9 @@ class Inbox {
   Worker worker_ = Worker::awake;
   bool rung_ = false;
   bool closed_ = false;
+  FailurePtr desertion_;
+  /// Of the commands so far. Those that are gone are swept out whenever it is full.
+  std::vector<std::weak_ptr<Signal>> signals_;
   std::function<void()> wake_;
   std::condition_variable room_;
 

@@ -5,13 +5,13 @@
 
 namespace troupe::detail {
 
-void Signal::complete(FailurePtr failure) {
+void Signal::settle(FailurePtr failure, bool all_parts) {
   std::vector<Courier::Task> callbacks;
   {
     const std::lock_guard lock(mutex_);
     if (ready()) return;
     if (!failure_) failure_ = std::move(failure);
-    if (--parts_ > 0) return;
+    if (!all_parts && --parts_ > 0) return;
     callbacks.swap(callbacks_);
     ready_.store(true, std::memory_order_release);
   }

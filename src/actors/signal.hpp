@@ -19,7 +19,15 @@ class Signal {
       : parts_(parts), courier_(std::move(courier)), spin_(spin) {}
 
   /// A null failure is success. It is ready after a call for each part, with the first failure.
-  void complete(FailurePtr failure);
+  void complete(FailurePtr failure) { settle(std::move(failure), /*all_parts=*/false); }
+  /// Makes it ready now, whatever parts are missing.
+  void cut_short(FailurePtr failure) { settle(std::move(failure), /*all_parts=*/true); }
+  /// Calls `work` if it is not ready, and keeps it so meanwhile.
+  template <class Work>
+  void unless_ready(const Work& work) {
+    const std::lock_guard lock(mutex_);
+    if (!ready()) work();
+  }
 
   bool ready() const { return ready_.load(std::memory_order_acquire); }
   /// False if the deadline came first.
@@ -32,6 +40,8 @@ class Signal {
   void then(Courier::Task callback);
 
  private:
+  void settle(FailurePtr failure, bool all_parts);
+
   std::atomic<bool> ready_{false};
   int parts_;
   FailurePtr failure_;

@@ -137,7 +137,7 @@ void watch_until_drained(caf::scoped_actor& self, Commons& commons) {
       if (const std::uint64_t now = pulse.beats(); now % 2 == 0 || now != beats) {
         seen[worker] = {now, after(limit)};
       } else if (Clock::now() > deadline) {
-        commons.note_failure(
+        commons.desert(
             worker,
             {ErrorCode::timeout, fmt::format("worker {} failed: its thread has been {} for {} s",
                                              worker, pulse.whereabouts(), limit.count())});
@@ -188,7 +188,7 @@ void supervise(Commons& commons, std::promise<void>& started) {
   // Likewise, another process may still be taking data from a communicator here.
   commons.job.leave();
   // A handle to a detached actor must not outlive the system.
-  for (int i = 0; i < commons.platform.workers; ++i) commons.inbox(i).attach(nullptr);
+  for (int i = 0; i < commons.platform.workers; ++i) commons.inbox(i).detach();
   dismiss(self, workers);
   dismiss(self, {courier});
 }

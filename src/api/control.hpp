@@ -6,12 +6,21 @@
 
 namespace troupe::detail {
 
-/// Has the worker call `function`, after what was sent so far. See `make_call`.
+/// Has the worker call `function`, after what was sent so far. See `make_call`. The signal of a
+/// stuck worker fails first, so the function must not refer to the caller's stack.
 inline SignalPtr ask(const Call& call, std::function<void(Executor&)> function,
                      bool when_idle = false) {
   SignalPtr signal = call.runtime().commons.make_signal();
   call.send(make_call(std::move(function), signal, when_idle));
   return signal;
+}
+
+/// The same, but it waits, and returns the function's result.
+template <class Function>
+auto answer_of(const Call& call, Function function, bool when_idle = false) {
+  const auto answer = std::make_shared<std::invoke_result_t<Function, Executor&>>();
+  ask(call, [answer, function](Executor& worker) { *answer = function(worker); }, when_idle)->get();
+  return std::move(*answer);
 }
 
 /// See `make_fence`.

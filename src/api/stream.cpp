@@ -89,11 +89,9 @@ double seconds_between(const Event& start, const Event& end) {
   if (start.worker_ != end.worker_) call.reject("the events are of different workers");
   start.wait();
   end.wait();
-  double seconds = 0;
-  detail::ask(call, [&](detail::Executor& executor) {
-    seconds = executor.device->seconds_between(*start.state_->event, *end.state_->event);
-  })->get();
-  return seconds;
+  return detail::answer_of(call, [from = start.state_, to = end.state_](detail::Executor& executor) {
+    return executor.device->seconds_between(*from->event, *to->event);
+  });
 }
 
 bool Event::wait_for(std::chrono::duration<double> timeout) const {

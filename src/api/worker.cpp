@@ -105,11 +105,7 @@ void Worker::set_generator(const Generator& generator) const {
 }
 
 MemoryInfo Worker::memory() const {
-  MemoryInfo info;
-  detail::ask(Call("memory", *this), [&](Executor& worker) {
-    info = worker.buffers.info();
-  })->get();
-  return info;
+  return detail::answer_of(Call("memory", *this), [](Executor& worker) { return worker.buffers.info(); });
 }
 
 void Worker::release_cached_memory() const {
@@ -127,13 +123,11 @@ void Worker::set_profiling(bool on) const {
 }
 
 std::vector<OpTime> Worker::take_profile() const {
+  const auto take = [](Executor& worker) { return std::exchange(worker.profile, {}); };
   std::vector<OpTime> times;
-  const auto take = [&](Executor& worker) {
-    for (const auto& [name, totals] : std::exchange(worker.profile, {})) {
-      times.push_back({name, totals.calls, totals.seconds});
-    }
-  };
-  detail::ask(Call("take_profile", *this), take, /*when_idle=*/true)->get();
+  for (const auto& [name, totals] : detail::answer_of(Call("take_profile", *this), take, /*when_idle=*/true)) {
+    times.push_back({name, totals.calls, totals.seconds});
+  }
   std::ranges::sort(times, std::greater{}, &OpTime::seconds);
   return times;
 }

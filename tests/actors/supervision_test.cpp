@@ -58,6 +58,83 @@ TEST_P(Supervision, TheWatchdogReportsAStuckThreadAndLeavesAnIdleOneAlone) {
   EXPECT_FALSE(worker(1).failure());
 }
 
+TEST_P(Supervision, AStuckThreadHoldsUpNoFutureAndNoSender) {
+  start({.workers = 1, .limits = {.inbox_commands = 8}, .watchdog = on_cuda() ? 1s : 200ms});
+  const Tensor x = worker().full({2}, 1);
+  runtime().synchronize();
+  const Stall stall(worker());
+  const auto values = x.download<float>();
+  const Event event = worker().stream().record();
+  const Future<void> done = runtime().when_done();
+  std::promise<void> called;
+  values.then([&](const auto& /*failed*/) { called.set_value(); });
+  for (int i = 0; i < 100; ++i) add_(x, 1);
+
+  EXPECT_FAILS(timeout, values.get(), "worker 0 failed", "inside the function launch");
+  EXPECT_FAILS(timeout, event.wait(), "inside the function launch");
+  EXPECT_FAILS(timeout, done.get(), "inside the function launch");
+  EXPECT_FAILS(timeout, worker().memory(), "inside the function launch");
+  EXPECT_FAILS(timeout, floats(x + 1), "inside the function launch");
+  called.get_future().get();
+}
+
+TEST_P(Supervision, AStuckThreadsPeersSkipWhatTheyShareWithItAndGoOn) {
+  start({.workers = 3, .simulated_gpus = 3, .watchdog = on_cuda() ? 1s : 200ms});
+  const Tensors x{worker(0).full({1}, 1), worker(1).full({1}, 2), worker(2).full({1}, 3)};
+  runtime().synchronize();
+  const Stall stall(worker(1));
+  for (const char* when : {"before the watchdog sees it", "after"}) {
+    SCOPED_TRACE(when);
+    const Tensor taken = x[1].to(worker(0));
+    x[2].to(worker(1));
+    barrier(runtime().workers());
+    all_reduce(x);
+    for (const Tensor& spoiled : {taken, x[0], x[2]})
+      EXPECT_FAILS(timeout, floats(spoiled), "worker 1 failed", "inside the function launch");
+    EXPECT_TRUE(x[0].clear_error().get().intact && x[2].clear_error().get().intact);
+  }
+  all_reduce({x[0], x[2]});
+  EXPECT_THAT(floats(x[0]), ElementsAre(4));
+  EXPECT_FALSE(worker(0).failure() || worker(2).failure());
+}
+
+TEST_P(Supervision, APeerFailsIfAThreadGetsStuckWithItsMemory) {
+  std::promise<void> over;
+  std::atomic<bool> sticks = false;
+  start({.workers = 2,
+         .watchdog = on_cuda() ? 1s : 200ms,
+         .inject_fault = [&, until = over.get_future().share()](int, DeviceCall call) {
+           if (call == DeviceCall::launch && sticks.exchange(false)) until.wait();
+           return Fault::none;
+         }});
+  const Tensors x{worker(0).full({1}, 1), worker(1).full({1}, 2)};
+  runtime().synchronize();
+  sticks = true;
+  all_reduce(x);
+  for (const Tensor& member : x)
+    EXPECT_FAILS(timeout, floats(member), "worker 0 failed", "inside a call to its device");
+  over.set_value();
+  stop();
+  EXPECT_THAT(unobserved(), testing::Each(HasSubstr("worker 0 failed")));
+}
+
+TEST_P(Supervision, AThreadThatComesBackLeavesTheBufferOfAFailedDownloadAlone) {
+  start({.workers = 1, .watchdog = on_cuda() ? 1s : 200ms});
+  const Tensor x = worker().full({4}, 1);
+  floats(x);
+  std::vector<float> buffer(4, -1);
+  {
+    // Both commands are taken at once, so the download is in flight when the thread gets stuck.
+    std::optional<Stall> gathering(worker());
+    const Future<void> done = x.download(std::span(buffer));
+    const Stall stall(worker());
+    gathering.reset();
+    EXPECT_FAILS(timeout, done.get(), "inside the function launch");
+  }
+  stop();
+  EXPECT_THAT(buffer, testing::Each(-1));
+}
+
 TEST_P(Supervision, TheStatusSaysWhatEachWorkerWaitsForAndWaitsCanTimeOut) {
   start({.workers = 3});
   const Hold hold(worker(2));

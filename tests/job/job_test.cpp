@@ -66,6 +66,21 @@ TEST(Jobs, AProcessThatGoesSilentFailsTheOthersWithinTheTimeOut) {
   }
 }
 
+TEST(Jobs, AStuckWorkerFailsTheOtherProcessesCollectives) {
+  std::latch over(2);
+  as_threads(2, {.workers = 1, .peer_timeout = 1h, .watchdog = 200ms},
+             [&](Runtime& runtime, SocketBootstrap& /*end*/) {
+               const Tensors x = filled(runtime.world(), 1);
+               std::optional<Stall> stall;
+               if (runtime.process() == 1) stall.emplace(runtime.worker(0));
+               runtime.world().all_reduce(x);
+               if (!stall) {
+                 EXPECT_FAILS(peer, floats(x[0]), "process 1", "inside the function launch");
+               }
+               over.arrive_and_wait();
+             });
+}
+
 TEST(Jobs, AProcessThatHasShutDownIsNotWaitedFor) {
   as_threads(2, {.workers = 1, .peer_timeout = 1h}, [](Runtime& runtime, SocketBootstrap& /*end*/) {
     if (runtime.process() == 0) return runtime.world().send(runtime.worker(0).full({1}, 7), 1);

@@ -30,7 +30,8 @@ class CollectiveMeeting final : public Meeting {
     const int leader = plan_->members[rank].leader;
     if (is_shared_out(executor)) return take_share(executor, command, lane, rank);
     if (leader != rank) return follow(executor, command, plan_->members[leader].address.worker);
-    if (!everyone_offered() || (turn_ && !turn_->decided())) return Step::needs_peer;
+    if (!everyone_offered()) return await_offers(executor, command);
+    if (turn_ && !turn_->decided()) return Step::needs_peer;
     lead(executor, command, lane, rank);
     return Step::done;
   }
@@ -125,7 +126,7 @@ class CollectiveMeeting final : public Meeting {
   }
 
   Step take_share(Executor& executor, const Command& command, Lane lane, int rank) {
-    if (!everyone_offered()) return Step::needs_peer;
+    if (!everyone_offered()) return await_offers(executor, command);
     if (!seat_of(executor.worker()).concluded) {
       const Upstream upstream = settled_upstream(executor, command);
       if (upstream.failure) {
@@ -141,9 +142,9 @@ class CollectiveMeeting final : public Meeting {
       });
       publish(executor, {.end = executor.timeline.milestone(end), .verdict = failed});
     }
-    if (!std::ranges::all_of(workers(),
-                             [&](int worker) { return seat_of(worker).concluded.load(); }))
-      return Step::needs_peer;
+    for (const int worker : workers()) {
+      if (!seat_of(worker).concluded) return await_outcome(executor, worker);
+    }
     VerdictPtr verdict = executor.claimed().upstream.verdict();
     for (const int worker : workers()) {
       const Outcome& outcome = outcome_of(worker);

@@ -23,8 +23,6 @@ class Adoption final : public Errand {
     return Step::done;
   }
 
-  void abandon(Executor& /*executor*/, const FailurePtr& /*failure*/) override {}
-
  private:
   std::byte* data_;
   std::shared_ptr<void> keeper_;
@@ -33,7 +31,7 @@ class Adoption final : public Errand {
 class Lend final : public Errand {
  public:
   Lend(std::shared_ptr<Lending> lending, SignalPtr signal)
-      : lending_(std::move(lending)), signal_(std::move(signal)) {}
+      : Errand(std::move(signal)), lending_(std::move(lending)) {}
 
   Step advance(Executor& executor, const Command& command) override {
     if (!executor.claim(command, executor.timeline.lane_of(command.stream)))
@@ -48,17 +46,12 @@ class Lend final : public Errand {
     claim.buffers[0]->written = true;
     if (claim.upstream.failure)
       executor.completions.hand_over(claim.upstream.failure, executor.position(command).sequence);
-    signal_->complete(claim.upstream.failure);
+    signal()->complete(claim.upstream.failure);
     return Step::done;
-  }
-
-  void abandon(Executor& /*executor*/, const FailurePtr& failure) override {
-    signal_->complete(failure);
   }
 
  private:
   std::shared_ptr<Lending> lending_;
-  SignalPtr signal_;
 };
 
 class Reclaim final : public Errand {
@@ -80,8 +73,6 @@ class Reclaim final : public Errand {
     accesses.add(operands[0].range(), true, timeline.advance(lane, command.name));
     return Step::done;
   }
-
-  void abandon(Executor& /*executor*/, const FailurePtr& /*failure*/) override {}
 
  private:
   EventRef event_;

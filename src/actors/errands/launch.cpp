@@ -34,8 +34,6 @@ class Launch final : public Errand {
     return Step::done;
   }
 
-  void abandon(Executor& /*executor*/, const FailurePtr& /*failure*/) override {}
-
  private:
   UserWorkPtr work_;
   Generator generator_;

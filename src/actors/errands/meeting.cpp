@@ -30,10 +30,32 @@ void Meeting::offer_claim(Executor& executor) {
 
 void Meeting::offer(Executor& executor) {
   seat_of(executor.worker()).offered = true;
-  if (++offers_ == seats_.size()) ring_others(executor);
+  // Once a member has failed, the count may never be complete.
+  const auto has_failed = [&](int worker) { return executor.commons.pulse(worker).failed(); };
+  if (++offers_ == seats_.size() || std::ranges::any_of(workers_, has_failed)) ring_others(executor);
 }
 
 bool Meeting::everyone_offered() const { return offers_ == seats_.size(); }
+
+Step Meeting::await_offers(Executor& executor, const Command& command) {
+  for (const int worker : workers_) {
+    const FailurePtr failure = executor.commons.desertion(worker);
+    if (!failure) continue;
+    // Its thread may come back and offer at any moment. Either that counts for all, or for none.
+    std::size_t offers = offers_;
+    while (offers < seats_.size() && !offers_.compare_exchange_weak(offers, seats_.size() + 1)) {
+    }
+    if (offers == seats_.size()) break;
+    executor.skip(command, failure);
+    return Step::done;
+  }
+  return Step::needs_peer;
+}
+
+Step Meeting::await_outcome(Executor& executor, int runner) {
+  if (const FailurePtr failure = executor.commons.desertion(runner)) throw Error(failure->peek());
+  return Step::needs_peer;
+}
 
 Upstream Meeting::joint_upstream() const {
   Upstream upstream;
@@ -68,7 +90,8 @@ const Meeting::Outcome& Meeting::outcome_of(int runner) {
 
 Step Meeting::follow(Executor& executor, const Command& command, int runner) {
   const Seat& seat = seat_of(runner);
-  if (!seat.concluded) return Step::needs_peer;
+  if (!seat.concluded)
+    return everyone_offered() ? await_outcome(executor, runner) : await_offers(executor, command);
   const Outcome& outcome = outcome_of(runner);
   if (outcome.skipped) {
     executor.skip(command, outcome.skipped);
@@ -112,7 +135,7 @@ class Loan final : public Meeting {
       seat_of(runner_).upstream = claim.upstream;
       offer(executor);
     }
-    if (!everyone_offered()) return Step::needs_peer;
+    if (!everyone_offered()) return await_offers(executor, command);
 
     claim.upstream = joint_upstream();
     if (claim.upstream.failure) {
@@ -161,10 +184,15 @@ class Barrier final : public Meeting {
       offer_sources(executor);
     }
     if (waiting.empty()) return Step::done;
-    if (!everyone_offered()) return Step::needs_peer;
+    // A deserted worker holds nobody up, just as a broken one does not.
+    const auto is_due = [&](int worker) {
+      return !seat_of(worker).offered && !executor.commons.desertion(worker);
+    };
+    if (std::ranges::any_of(workers(), is_due)) return Step::needs_peer;
 
     for (const Lane lane : waiting) {
       for (const int source : workers()) {
+        if (!seat_of(source).offered) continue;
         for (const EventRef& event : seat_of(source).ready) timeline.order(lane, event);
       }
       // So that whoever waits for this stream next also waits for its sources.

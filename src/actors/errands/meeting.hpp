@@ -51,6 +51,12 @@ class Meeting : public Errand {
   void offer_claim(Executor& executor);
   void offer(Executor& executor);
   bool everyone_offered() const;
+  /// The step to return while not everyone has offered. If a member that is missing has been
+  /// deserted, nobody will run anything, and this worker skips the command.
+  Step await_offers(Executor& executor, const Command& command);
+  /// The step to return until `runner` has concluded. Throws if it has been deserted, since it may
+  /// yet use this worker's buffers at any time.
+  static Step await_outcome(Executor& executor, int runner);
   /// What is known against the data of all members.
   Upstream joint_upstream() const;
 
@@ -69,6 +75,7 @@ class Meeting : public Errand {
 
   std::vector<int> workers_;
   std::vector<Seat> seats_;
+  /// Set past the number of seats to call the meeting off.
   std::atomic<std::size_t> offers_{0};
 };
 

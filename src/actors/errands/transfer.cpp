@@ -12,6 +12,8 @@ constexpr std::size_t piece_bytes = std::size_t{4} << 20;
 
 class Transfer : public Errand {
  public:
+  using Errand::Errand;
+
   Step advance(Executor& executor, const Command& command) final {
     const Lane lane = executor.timeline.lane_of(command.stream);
     if (!executor.claim(command, lane)) return Step::needs_device;
@@ -81,8 +83,6 @@ class Upload final : public Transfer {
   Upload(const std::byte* source, std::shared_ptr<const void> owner)
       : source_(source), owner_(std::move(owner)) {}
 
-  void abandon(Executor& /*executor*/, const FailurePtr& /*failure*/) override {}
-
  private:
   std::function<void()> copy(Device& device, DeviceStream& stream, const View& on_device,
                              const View& staging, std::size_t offset) override {
@@ -99,32 +99,29 @@ class Upload final : public Transfer {
 class Download final : public Transfer {
  public:
   Download(std::byte* destination, std::shared_ptr<void> owner, SignalPtr signal)
-      : destination_(destination), owner_(std::move(owner)), signal_(std::move(signal)) {}
-
-  void abandon(Executor& /*executor*/, const FailurePtr& failure) override {
-    signal_->complete(failure);
-  }
+      : Transfer(std::move(signal)), destination_(destination), owner_(std::move(owner)) {}
 
  private:
   std::function<void()> copy(Device& device, DeviceStream& stream, const View& on_device,
                              const View& staging, std::size_t offset) override {
     device.run(stream, op::Copy{}, std::array{staging, on_device});
-    return [&device, owner = owner_, to = destination_ + offset, staging] {
+    return [&device, owner = owner_, signal = signal(), to = destination_ + offset, staging] {
       device.note_host_touch("download", {staging, true, false});
-      std::memcpy(to, staging.data, staging.size(0));
+      // Once the watchdog has failed the future, the buffer is the caller's again.
+      signal->unless_ready([&] { std::memcpy(to, staging.data, staging.size(0)); });
     };
   }
 
   void skipped(Executor& executor, const Command& command, const FailurePtr& failure) override {
     executor.completions.hand_over(failure, executor.position(command).sequence);
-    signal_->complete(failure);
+    signal()->complete(failure);
   }
 
   void launched(Executor& executor, const Command& command, Point end,
                 const VerdictPtr& verdict) override {
     // With no other owner, the future can move its value out rather than copy it.
     owner_ = nullptr;
-    executor.completions.after(end, [&executor, verdict, signal = signal_,
+    executor.completions.after(end, [&executor, verdict, signal = signal(),
                                      at = executor.position(command)](const FailurePtr& fatal) {
       const FailurePtr failure = fatal || !verdict ? fatal : verdict->settle();
       if (failure) executor.completions.hand_over(failure, at.sequence);
@@ -134,7 +131,6 @@ class Download final : public Transfer {
 
   std::byte* destination_;
   std::shared_ptr<void> owner_;
-  SignalPtr signal_;
 };
 
 }  // namespace

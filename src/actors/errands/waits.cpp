@@ -9,17 +9,13 @@ namespace {
 template <class Body>
 class Answered final : public Errand {
  public:
-  Answered(SignalPtr signal, Body body) : signal_(std::move(signal)), body_(std::move(body)) {}
+  Answered(SignalPtr signal, Body body) : Errand(std::move(signal)), body_(std::move(body)) {}
 
   Step advance(Executor& executor, const Command& command) override {
-    return body_(executor, command, signal_) ? Step::done : Step::needs_device;
-  }
-  void abandon(Executor& /*executor*/, const FailurePtr& failure) override {
-    signal_->complete(failure);
+    return body_(executor, command, signal()) ? Step::done : Step::needs_device;
   }
 
  private:
-  SignalPtr signal_;
   Body body_;
 };
 
