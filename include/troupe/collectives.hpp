@@ -42,24 +42,24 @@ class Group {
   Group tagged(std::int64_t tag) const;
 
   /// Replaces each tensor with the combination of all. All get the same bits.
-  void all_reduce(const std::vector<Tensor>& tensors, ReduceOp op = ReduceOp::sum) const;
+  void all_reduce(const Tensors& tensors, ReduceOp op = ReduceOp::sum) const;
   /// Replaces only the tensor of rank `root`.
-  void reduce(const std::vector<Tensor>& tensors, int root, ReduceOp op = ReduceOp::sum) const;
+  void reduce(const Tensors& tensors, int root, ReduceOp op = ReduceOp::sum) const;
   /// Replaces each tensor with that of rank `root`.
-  void broadcast(const std::vector<Tensor>& tensors, int root) const;
+  void broadcast(const Tensors& tensors, int root) const;
 
   // These return one result for each tensor: new ones, or those of `out`.
 
   /// All the tensors, joined along the first axis by rank. Scalars make a vector.
-  std::vector<Tensor> all_gather(const std::vector<Tensor>& tensors,
-                                 const std::vector<Tensor>& out = {}) const;
+  Tensors all_gather(const Tensors& tensors,
+                                 const Tensors& out = {}) const;
   /// Cuts the first axis into `size()` equal blocks. Rank r gets the combination of all blocks r.
-  std::vector<Tensor> reduce_scatter(const std::vector<Tensor>& tensors,
+  Tensors reduce_scatter(const Tensors& tensors,
                                      ReduceOp op = ReduceOp::sum,
-                                     const std::vector<Tensor>& out = {}) const;
+                                     const Tensors& out = {}) const;
   /// Cuts it likewise. Block s of rank r's result is block r of rank s's tensor.
-  std::vector<Tensor> all_to_all(const std::vector<Tensor>& tensors,
-                                 const std::vector<Tensor>& out = {}) const;
+  Tensors all_to_all(const Tensors& tensors,
+                                 const Tensors& out = {}) const;
 
   /// Keeps a copy for rank `to`, and returns, so crossing sends are safe. It blocks only while
   /// `Limits::flight_commands` sends are unmatched. Neither this nor `receive` can be recorded.
@@ -80,6 +80,6 @@ class Group {
 };
 
 /// Short for the all-reduce of the group of these tensors' workers. It never leaves the process.
-void all_reduce(const std::vector<Tensor>& tensors, ReduceOp op = ReduceOp::sum);
+void all_reduce(const Tensors& tensors, ReduceOp op = ReduceOp::sum);
 
 }  // namespace troupe

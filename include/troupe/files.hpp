@@ -42,8 +42,8 @@ void save_safetensors(const std::string& path, const NamedArrays& arrays,
 void save_safetensors(const std::string& path, const NamedTensors& tensors,
                       const Metadata& metadata = {});
 
-/// Takes every version of the format, both byte orders and Fortran order. The header may have 1
-/// MiB.
+/// Takes every version of the format, both byte orders and Fortran order.
+/// The header may have 1 MiB.
 HostArray load_npy(const std::string& path);
 Tensor load_npy(const std::string& path, const Worker& worker);
 /// The format has no bf16.

@@ -8,9 +8,19 @@
 #include <utility>
 
 namespace troupe {
+
+template <class T>
+class Future;
+
 namespace detail {
 
 class Signal;
+
+/// `value` is read once the signal has succeeded.
+template <class T = void>
+Future<T> make_future(std::shared_ptr<Signal> signal, std::shared_ptr<T> value = nullptr) {
+  return {std::move(signal), std::move(value)};
+}
 
 /// The part of a future that does not depend on its type.
 class FutureBase {
@@ -40,8 +50,6 @@ class Future : public detail::FutureBase {
  public:
   /// An empty future, whose methods throw.
   Future() = default;
-  Future(std::shared_ptr<detail::Signal> signal, std::shared_ptr<T> value)
-      : FutureBase(std::move(signal)), value_(std::move(value)) {}
 
   /// Blocks, then returns the value or throws the first failure upstream of it, as often as it is
   /// called. On a worker's thread it throws instead of waiting.
@@ -69,6 +77,10 @@ class Future : public detail::FutureBase {
   }
 
  private:
+  friend Future detail::make_future<T>(std::shared_ptr<detail::Signal>, std::shared_ptr<T>);
+  Future(std::shared_ptr<detail::Signal> signal, std::shared_ptr<T> value)
+      : FutureBase(std::move(signal)), value_(std::move(value)) {}
+
   std::shared_ptr<T> value_;
 };
 

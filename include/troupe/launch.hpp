@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <typeinfo>
@@ -24,11 +25,11 @@ struct LaunchSite;
 struct Work {
   /// For error messages and the profile.
   std::string name = "launch";
-  std::vector<Tensor> reads{};
+  Tensors reads{};
   /// Written, and perhaps read too.
-  std::vector<Tensor> writes{};
+  Tensors writes{};
   /// Every element is replaced, and none is read first. This clears an earlier failure's mark.
-  std::vector<Tensor> overwrites{};
+  Tensors overwrites{};
   std::size_t scratch_bytes = 0;
   /// Philox counters to take from the worker's generator.
   std::uint64_t random_counters = 0;
@@ -42,7 +43,8 @@ struct Work {
 /// call enqueues. <troupe/cuda.hpp> gets the stream and the BLAS handle from it.
 class LaunchContext {
  public:
-  explicit LaunchContext(detail::LaunchSite& site) : site_(site) {}
+  LaunchContext(const LaunchContext&) = delete;
+  LaunchContext& operator=(const LaunchContext&) = delete;
 
   /// The tensor's first element. Throws unless `Work` lists it, or a tensor that it is a view of,
   /// and T is its type. Use `void` for any type.
@@ -82,6 +84,9 @@ class LaunchContext {
   void* native_blas() const;
 
  private:
+  friend class Worker;
+  explicit LaunchContext(detail::LaunchSite& site) : site_(site) {}
+
   template <class T>
   static std::optional<DType> type_of() {
     if constexpr (std::is_void_v<T>) {

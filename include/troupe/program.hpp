@@ -42,7 +42,6 @@ class Program {
  public:
   /// An empty program, which throws if it is run.
   Program() = default;
-  explicit Program(std::shared_ptr<const detail::ProgramState> state) : state_(std::move(state)) {}
 
   /// Sends the recorded ops, on the current stream, and is ordered as they would be. A failure in a
   /// run, or in what it reads, may fail all that the run writes.
@@ -54,6 +53,10 @@ class Program {
   void run(const std::vector<Value>& arguments = {}) const;
 
  private:
+  friend Program record(const Tensors& parameters, const std::function<void()>& function,
+                        const RecordOptions& options);
+  explicit Program(std::shared_ptr<const detail::ProgramState> state) : state_(std::move(state)) {}
+
   std::shared_ptr<const detail::ProgramState> state_;
 };
 
@@ -62,7 +65,7 @@ class Program {
 ///
 /// A tensor that the function makes is a temporary if its last handle is gone when the function
 /// returns. Otherwise it is a result, which every run writes anew. Views of a parameter follow it.
-Program record(const std::vector<Tensor>& parameters, const std::function<void()>& function,
+Program record(const Tensors& parameters, const std::function<void()>& function,
                const RecordOptions& options = {});
 inline Program record(const std::function<void()>& function, const RecordOptions& options = {}) {
   return record({}, function, options);

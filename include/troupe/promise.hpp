@@ -31,14 +31,14 @@ class PromiseBase {
 
 }  // namespace detail
 
-/// Take its future first, and then set it once.
+/// Take its future first, and then set it once. T must have a default constructor, or be void.
 template <class T>
 class Promise : public detail::PromiseBase {
  public:
   /// The future's callbacks run with those of this worker's runtime.
   explicit Promise(const Worker& worker) : PromiseBase(worker) {}
 
-  Future<T> future() const { return {open_signal(), value_}; }
+  Future<T> future() const { return detail::make_future(open_signal(), value_); }
 
   void set_value(T value) {
     open_signal();
@@ -48,6 +48,19 @@ class Promise : public detail::PromiseBase {
 
  private:
   std::shared_ptr<T> value_ = std::make_shared<T>();
+};
+
+template <>
+class Promise<void> : public detail::PromiseBase {
+ public:
+  explicit Promise(const Worker& worker) : PromiseBase(worker) {}
+
+  Future<void> future() const { return detail::make_future(open_signal()); }
+
+  void set_value() {
+    open_signal();
+    succeed();
+  }
 };
 
 }  // namespace troupe

@@ -67,13 +67,13 @@ class Tensor {
   Future<std::vector<T>> download() const {
     check_download("download", dtype_of<T>, count());
     auto values = std::make_shared<std::vector<T>>(static_cast<std::size_t>(count()));
-    return {send_download(values->data(), values), values};
+    return detail::make_future(send_download(values->data(), values), values);
   }
   /// The same, into the caller's buffer. Leave that alone until the future is ready.
   template <Element T>
   Future<void> download(std::span<T> destination) const {
     check_download("download", dtype_of<T>, std::ssize(destination));
-    return {send_download(destination.data(), nullptr), nullptr};
+    return detail::make_future(send_download(destination.data(), nullptr));
   }
   /// The same, with the shape and whatever the type.
   Future<HostArray> download() const;
@@ -83,7 +83,7 @@ class Tensor {
   Future<T> item() const {
     check_download("item", dtype_of<T>, 1);
     auto value = std::make_shared<T>();
-    return {send_download(value.get(), value), value};
+    return detail::make_future(send_download(value.get(), value), value);
   }
 
   /// The memory of a contiguous pinned tensor, once the work sent so far is done with it. Read and
@@ -92,9 +92,8 @@ class Tensor {
   Future<std::span<T>> host_data() const {
     auto data = std::make_shared<std::span<T>>();
     const auto size = static_cast<std::size_t>(count());
-    return {send_host_access(dtype_of<T>,
-                             [data, size](void* first) { *data = {static_cast<T*>(first), size}; }),
-            data};
+    const auto point = [data, size](void* first) { *data = {static_cast<T*>(first), size}; };
+    return detail::make_future(send_host_access(dtype_of<T>, point), data);
   }
 
   /// The same as bytes, whatever the type.

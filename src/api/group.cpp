@@ -185,7 +185,7 @@ Future<void> Group::barrier() const {
     Call("barrier", {tokens.data()})
         .send(detail::make_host_access(nullptr, signal), detail::reading(tokens[0]));
   }
-  return {signal, nullptr};
+  return detail::make_future(signal);
 }
 
 void all_reduce(const Tensors& tensors, ReduceOp op) {

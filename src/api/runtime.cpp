@@ -113,7 +113,7 @@ Future<void> Runtime::when_done() const {
   const detail::SignalPtr signal = state_->commons.make_signal(worker_count());
   for (const Worker& each : workers())
     Call("when_done", each).send(detail::make_fence(std::nullopt, signal));
-  return {signal, nullptr};
+  return detail::make_future(signal);
 }
 
 bool Runtime::healthy() const {

@@ -100,7 +100,7 @@ bool Event::wait_for(std::chrono::duration<double> timeout) const {
 }
 
 Future<void> Stream::when_done() const {
-  return {detail::fence(Call("when_done", worker_), index_), nullptr};
+  return detail::make_future(detail::fence(Call("when_done", worker_), index_));
 }
 
 Event Stream::record() const {

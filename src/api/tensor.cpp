@@ -77,7 +77,7 @@ std::shared_ptr<detail::Signal> Tensor::send_host_access(DType type,
 
 Future<HostArray> Tensor::download() const {
   const auto array = std::make_shared<HostArray>(shape(), dtype());
-  return {send_download(array->bytes().data(), array), array};
+  return detail::make_future(send_download(array->bytes().data(), array), array);
 }
 
 Future<std::span<std::byte>> Tensor::host_bytes() const {
@@ -85,7 +85,7 @@ Future<std::span<std::byte>> Tensor::host_bytes() const {
   const auto point = [data, size = count() * size_of(dtype())](void* first) {
     *data = {static_cast<std::byte*>(first), size};
   };
-  return {send_host_access(dtype(), point), data};
+  return detail::make_future(send_host_access(dtype(), point), data);
 }
 
 Future<Tensors> when_ready(Tensors tensors) {
@@ -97,7 +97,7 @@ Future<Tensors> when_ready(Tensors tensors) {
   for (const Tensor& tensor : tensors)
     Call("when_ready", {&tensor})
         .send(detail::make_host_access(nullptr, signal), detail::reading(tensor));
-  return {signal, std::make_shared<Tensors>(std::move(tensors))};
+  return detail::make_future(signal, std::make_shared<Tensors>(std::move(tensors)));
 }
 
 Future<ClearedError> Tensor::clear_error() const {
@@ -109,7 +109,7 @@ Future<ClearedError> Tensor::clear_error() const {
   };
   detail::SignalPtr signal = call.runtime().commons.make_signal();
   call.send(detail::make_clear_error(report, signal), detail::reading(*this));
-  return {std::move(signal), std::move(result)};
+  return detail::make_future(std::move(signal), std::move(result));
 }
 
 Into into(Tensor tensor) {

@@ -83,7 +83,7 @@ Tensor Worker::upload(const HostArray& array) const {
 void Worker::synchronize() const { detail::fence(Call("synchronize", *this))->get(); }
 
 Future<void> Worker::when_done() const {
-  return {detail::fence(Call("when_done", *this)), nullptr};
+  return detail::make_future(detail::fence(Call("when_done", *this)));
 }
 
 std::optional<Error> Worker::failure() const {

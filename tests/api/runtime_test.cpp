@@ -106,6 +106,27 @@ TEST_P(Runtimes, TheProfileAddsUpDeviceTimeByName) {
   EXPECT_THAT(worker().take_profile(), testing::IsEmpty());
 }
 
+TEST_P(Runtimes, APromiseIsKeptOnceOrElseCancelsItsFuture) {
+  Promise<std::string> text(worker());
+  Promise<void> nothing(worker());
+  const Future<std::string> value = text.future();
+  const Future<void> done = nothing.future();
+  EXPECT_FALSE(value.ready() || done.ready());
+  text.set_value("kept");
+  nothing.set_value();
+  EXPECT_EQ(value.get(), "kept");
+  EXPECT_TRUE(done.ready());
+  EXPECT_REJECTED(text.set_value("again"), "has been set");
+  EXPECT_REJECTED(nothing.set_value(), "has been set");
+
+  Promise<int> broken(worker());
+  const Future<int> failed = broken.future();
+  broken.set_error({ErrorCode::file, "no such thing"});
+  EXPECT_FAILS(file, failed.get(), "no such thing");
+  const Future<void> dropped = Promise<void>(worker()).future();
+  EXPECT_FAILS(cancelled, dropped.get(), "dropped");
+}
+
 TEST_P(Runtimes, EmptyHandlesThrow) {
   EXPECT_REJECTED(Tensor().shape(), "undefined");
   EXPECT_REJECTED(add(worker().zeros({1}), Tensor()), "add", "undefined");

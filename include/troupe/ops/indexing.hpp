@@ -18,7 +18,7 @@ Tensor scatter_add_rows_(const Tensor& table, const Tensor& indices, const Tenso
 /// f32.
 Tensor one_hot(const Tensor& labels, std::int64_t classes, const Into& out = {});
 /// Joins tensors of one type, whose shapes differ only along `axis`.
-Tensor concatenate(const std::vector<Tensor>& parts, int axis = 0, const Into& out = {});
+Tensor concatenate(const Tensors& parts, int axis = 0, const Into& out = {});
 
 /// Splices speech frames: row i of the result is rows i - context to i + context of the matrix `x`,
 /// side by side, with the first and last rows repeated at the edges.
