@@ -51,15 +51,12 @@ class Group {
   // These return one result for each tensor: new ones, or those of `out`.
 
   /// All the tensors, joined along the first axis by rank. Scalars make a vector.
-  Tensors all_gather(const Tensors& tensors,
-                                 const Tensors& out = {}) const;
+  Tensors all_gather(const Tensors& tensors, const Tensors& out = {}) const;
   /// Cuts the first axis into `size()` equal blocks. Rank r gets the combination of all blocks r.
-  Tensors reduce_scatter(const Tensors& tensors,
-                                     ReduceOp op = ReduceOp::sum,
-                                     const Tensors& out = {}) const;
+  Tensors reduce_scatter(const Tensors& tensors, ReduceOp op = ReduceOp::sum,
+                         const Tensors& out = {}) const;
   /// Cuts it likewise. Block s of rank r's result is block r of rank s's tensor.
-  Tensors all_to_all(const Tensors& tensors,
-                                 const Tensors& out = {}) const;
+  Tensors all_to_all(const Tensors& tensors, const Tensors& out = {}) const;
 
   /// Keeps a copy for rank `to`, and returns, so crossing sends are safe. It blocks only while
   /// `Limits::flight_commands` sends are unmatched. Neither this nor `receive` can be recorded.

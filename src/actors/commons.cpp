@@ -20,7 +20,8 @@ Commons::Commons(Options chosen)
       gate(platform.workers, platform.gpus.size() > 1),
       job(roster, options.peer_timeout),
       trace(TraceFile::open(options.trace, roster.process_count > 1 ? roster.process : -1)),
-      pulses_(platform.workers) {
+      pulses_(platform.workers),
+      fatal_failures_(platform.workers) {
   options.bootstrap = nullptr;
   for (int i = 0; i < platform.workers; ++i) {
     inboxes_.push_back(std::make_unique<Inbox>(options.limits));
@@ -73,19 +74,28 @@ void Commons::note_failure(int worker, const Error& error) {
   }
 }
 
+FailurePtr Commons::fatal_failure(int worker, const Error& cause) {
+  const std::lock_guard lock(mutex_);
+  FailurePtr failure = fatal_failures_[worker].lock();
+  if (!failure) failure = make_failure(pulse(worker).failure().value_or(cause));
+  fatal_failures_[worker] = failure;
+  return failure;
+}
+
 void Commons::desert(int worker, const Error& error) {
   if (desertion(worker)) return;
   note_failure(worker, error);
-  const Error cause = pulse(worker).failure().value_or(error);
-  inbox(worker).desert(make_failure(cause));
+  const FailurePtr failure = fatal_failure(worker, error);
+  inbox(worker).desert(failure);
   gate.leave(worker);
   if (roster.process_count > 1)
-    job.fail({ErrorCode::peer, fmt::format("process {}: {}", roster.process, cause.what())});
+    job.fail(
+        {ErrorCode::peer, fmt::format("process {}: {}", roster.process, failure->peek().what())});
   for (const auto& other : inboxes_) other->ring();
 }
 
 void Commons::inherit_pinned(std::byte* data) {
-  const std::lock_guard lock(inherited_mutex_);
+  const std::lock_guard lock(mutex_);
   inherited_.emplace_back(data, platform.backend == Backend::cuda ? free_cuda_pinned : std::free);
 }
 

@@ -25,6 +25,8 @@ class Commons {
   Pulse& pulse(int worker) { return pulses_[worker]; }
   /// Tells the user and the other workers, unless the worker had failed already.
   void note_failure(int worker, const Error& error);
+  /// What all of a failed worker's work fails with: one object, so that it is reported only once.
+  FailurePtr fatal_failure(int worker, const Error& cause);
   /// Fails a worker whose thread is stuck, and releases all who wait for it.
   void desert(int worker, const Error& error);
   /// Null unless the worker has been deserted. Then it may never come to a meeting, or leave one.
@@ -63,7 +65,8 @@ class Commons {
  private:
   std::vector<std::unique_ptr<Inbox>> inboxes_;
   std::vector<Pulse> pulses_;
-  std::mutex inherited_mutex_;
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<Failure>> fatal_failures_;
   std::vector<std::shared_ptr<void>> inherited_;
 };
 

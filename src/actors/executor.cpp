@@ -273,8 +273,7 @@ void Executor::watch_all() {
 }
 
 void Executor::break_down(const Error& cause) {
-  if (!fatal_) fatal_ = commons.desertion(worker());
-  if (!fatal_) fatal_ = commons.make_failure(pulse.failure().value_or(cause));
+  if (!fatal_) fatal_ = commons.fatal_failure(worker(), cause);
   // Other leaders would wait in their collectives for this one.
   for (const auto& [leaders, connection] : communicators) {
     if (connection.health) connection.health->condemn(fatal_);

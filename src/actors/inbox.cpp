@@ -68,7 +68,7 @@ void Inbox::remember(const SignalPtr& signal) {
 void Inbox::push(Command&& command) {
   const bool awaited = command.errand && command.errand->signal();
   if (desertion_) {
-    if (awaited) command.errand->signal()->cut_short(desertion_);
+    if (awaited) command.errand->signal()->complete(desertion_);
     return;
   }
   if (awaited) remember(command.errand->signal());
@@ -143,7 +143,7 @@ void Inbox::desert(const FailurePtr& failure) {
   }
   room_.notify_all();
   for (const std::weak_ptr<Signal>& awaited : signals) {
-    if (const SignalPtr signal = awaited.lock()) signal->cut_short(failure);
+    if (const SignalPtr signal = awaited.lock()) signal->complete(failure);
   }
 }
 

@@ -6,6 +6,8 @@
 #include <mutex>
 #include <vector>
 
+#include "actors/pulse.hpp"
+
 namespace troupe::detail {
 
 /// Once one leader's NCCL kernel is running, it waits for the others'. If a call that synchronises
@@ -18,7 +20,8 @@ class LaunchGate {
   /// With one GPU there is nothing to guard, and the gate does nothing.
   LaunchGate(int workers, bool needed) : inside_(needed ? workers : 0) {}
 
-  void enter(int worker);
+  /// Blocks while it is shut.
+  void enter(int worker, Pulse& pulse);
   void leave(int worker);
   /// Returns once no worker is inside. The caller must be outside.
   void shut();

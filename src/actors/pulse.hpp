@@ -27,8 +27,23 @@ class Pulse {
     Pulse& pulse_;
   };
 
+  /// While it lives, the worker's thread is blocked until other workers have done something.
+  class Waiting {
+   public:
+    explicit Waiting(Pulse& pulse) : pulse_(pulse) { pulse.set_waiting(true); }
+    Waiting(const Waiting&) = delete;
+    Waiting& operator=(const Waiting&) = delete;
+    ~Waiting() { pulse_.set_waiting(false); }
+
+   private:
+    Pulse& pulse_;
+  };
+
   bool failed() const { return failed_.load(std::memory_order_acquire); }
   std::optional<Error> failure() const { return failed() ? failure_ : std::nullopt; }
+  void throw_if_failed() const {
+    if (const std::optional<Error> error = failure()) throw Error(*error);
+  }
   /// False if it had failed already.
   bool fail(const Error& error) {
     const std::lock_guard lock(mutex_);
@@ -42,7 +57,10 @@ class Pulse {
   /// still means that its thread is stuck.
   void beat() { beats_.store(beats() + 1, std::memory_order_relaxed); }
   std::uint64_t beats() const { return beats_.load(std::memory_order_relaxed); }
+  /// Read it before `beats`, which has moved by the time that this changes.
+  bool waiting() const { return waiting_; }
   std::string whereabouts() {
+    if (waiting()) return "waiting for other workers to launch a collective";
     const std::lock_guard lock(mutex_);
     return function_ != nullptr ? "inside the function " + *function_
                                 : "inside a call to its device";
@@ -75,7 +93,13 @@ class Pulse {
     function_ = name;
   }
 
+  void set_waiting(bool waiting) {
+    beats_.store(beats() + 2, std::memory_order_relaxed);
+    waiting_ = waiting;
+  }
+
   std::atomic<bool> failed_{false};
+  std::atomic<bool> waiting_{false};
   std::atomic<bool> asked_{false};
   std::optional<Error> failure_;
   std::mutex mutex_;

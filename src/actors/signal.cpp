@@ -5,18 +5,25 @@
 
 namespace troupe::detail {
 
-void Signal::settle(FailurePtr failure, bool all_parts) {
+void Signal::complete(FailurePtr failure) {
   std::vector<Courier::Task> callbacks;
   {
     const std::lock_guard lock(mutex_);
     if (ready()) return;
     if (!failure_) failure_ = std::move(failure);
-    if (!all_parts && --parts_ > 0) return;
+    if (--parts_ > 0) return;
     callbacks.swap(callbacks_);
     ready_.store(true, std::memory_order_release);
   }
   completed_.notify_all();
   for (Courier::Task& callback : callbacks) courier_->post(std::move(callback));
+  if (whole_) whole_->complete(failure_);
+}
+
+SignalPtr Signal::part_of(SignalPtr whole) {
+  auto part = std::make_shared<Signal>(whole->courier_, whole->spin_, 1);
+  part->whole_ = std::move(whole);
+  return part;
 }
 
 bool Signal::wait_until(Clock::time_point deadline) {

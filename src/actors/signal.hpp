@@ -19,9 +19,10 @@ class Signal {
       : parts_(parts), courier_(std::move(courier)), spin_(spin) {}
 
   /// A null failure is success. It is ready after a call for each part, with the first failure.
-  void complete(FailurePtr failure) { settle(std::move(failure), /*all_parts=*/false); }
-  /// Makes it ready now, whatever parts are missing.
-  void cut_short(FailurePtr failure) { settle(std::move(failure), /*all_parts=*/true); }
+  void complete(FailurePtr failure);
+  /// A signal for one of the parts of `whole`. A command needs a signal to itself, since both its
+  /// worker and the watchdog may complete it.
+  static std::shared_ptr<Signal> part_of(std::shared_ptr<Signal> whole);
   /// Calls `work` if it is not ready, and keeps it so meanwhile.
   template <class Work>
   void unless_ready(const Work& work) {
@@ -40,11 +41,10 @@ class Signal {
   void then(Courier::Task callback);
 
  private:
-  void settle(FailurePtr failure, bool all_parts);
-
   std::atomic<bool> ready_{false};
   int parts_;
   FailurePtr failure_;
+  std::shared_ptr<Signal> whole_;
   std::mutex mutex_;
   std::condition_variable completed_;
   std::vector<Courier::Task> callbacks_;

@@ -133,14 +133,16 @@ void watch_until_drained(caf::scoped_actor& self, Commons& commons) {
     self->receive([&](Drained) { --left; }, caf::after(period) >> [] {});
     for (int worker = 0; worker < commons.platform.workers && limit.count() > 0; ++worker) {
       Pulse& pulse = commons.pulse(worker);
-      auto& [beats, deadline] = seen[worker];
+      // One that waits for others gets longer, so that the one at fault goes first and frees it.
+      const auto allowed = pulse.waiting() ? 2.5 * limit : limit;
+      auto& [beats, since] = seen[worker];
       if (const std::uint64_t now = pulse.beats(); now % 2 == 0 || now != beats) {
-        seen[worker] = {now, after(limit)};
-      } else if (Clock::now() > deadline) {
+        seen[worker] = {now, Clock::now()};
+      } else if (Clock::now() - since > allowed) {
         commons.desert(
-            worker,
-            {ErrorCode::timeout, fmt::format("worker {} failed: its thread has been {} for {} s",
-                                             worker, pulse.whereabouts(), limit.count())});
+            worker, {ErrorCode::timeout,
+                     fmt::format("worker {} failed: its thread has been {} for over {} s", worker,
+                                 pulse.whereabouts(), limit.count())});
       }
     }
   }

@@ -64,8 +64,8 @@ bool WorkerLoop::awaits_device() const {
 }
 
 bool WorkerLoop::work(bool about_to_sleep) {
-  commons_.gate.enter(worker_);
   executor_.pulse.beat();
+  commons_.gate.enter(worker_, executor_.pulse);
   bool progress = true;
   try {
     if (about_to_sleep) executor_.watch_all();
@@ -133,8 +133,7 @@ bool WorkerLoop::dispatch() {
 }
 
 void WorkerLoop::heed_watchdog() {
-  if (!executor_.pulse.failed() || executor_.broken()) return;
-  if (const std::optional<Error> error = executor_.pulse.failure()) throw Error(*error);
+  if (executor_.pulse.failed() && !executor_.broken()) executor_.pulse.throw_if_failed();
 }
 
 Step WorkerLoop::advance() {

@@ -112,7 +112,7 @@ void Runtime::synchronize() const {
 Future<void> Runtime::when_done() const {
   const detail::SignalPtr signal = state_->commons.make_signal(worker_count());
   for (const Worker& each : workers())
-    Call("when_done", each).send(detail::make_fence(std::nullopt, signal));
+    Call("when_done", each).send(detail::make_fence(std::nullopt, detail::Signal::part_of(signal)));
   return detail::make_future(signal);
 }
 

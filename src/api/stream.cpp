@@ -89,9 +89,10 @@ double seconds_between(const Event& start, const Event& end) {
   if (start.worker_ != end.worker_) call.reject("the events are of different workers");
   start.wait();
   end.wait();
-  return detail::answer_of(call, [from = start.state_, to = end.state_](detail::Executor& executor) {
-    return executor.device->seconds_between(*from->event, *to->event);
-  });
+  return detail::answer_of(call,
+                           [from = start.state_, to = end.state_](detail::Executor& executor) {
+                             return executor.device->seconds_between(*from->event, *to->event);
+                           });
 }
 
 bool Event::wait_for(std::chrono::duration<double> timeout) const {

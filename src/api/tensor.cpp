@@ -94,9 +94,11 @@ Future<Tensors> when_ready(Tensors tensors) {
   const detail::SignalPtr signal =
       Handles::of(tensors[0])
           .storage->runtime->commons.make_signal(static_cast<int>(tensors.size()));
-  for (const Tensor& tensor : tensors)
+  for (const Tensor& tensor : tensors) {
+    detail::SignalPtr part = tensors.size() == 1 ? signal : detail::Signal::part_of(signal);
     Call("when_ready", {&tensor})
-        .send(detail::make_host_access(nullptr, signal), detail::reading(tensor));
+        .send(detail::make_host_access(nullptr, std::move(part)), detail::reading(tensor));
+  }
   return detail::make_future(signal, std::make_shared<Tensors>(std::move(tensors)));
 }
 

@@ -105,7 +105,8 @@ void Worker::set_generator(const Generator& generator) const {
 }
 
 MemoryInfo Worker::memory() const {
-  return detail::answer_of(Call("memory", *this), [](Executor& worker) { return worker.buffers.info(); });
+  return detail::answer_of(Call("memory", *this),
+                           [](Executor& worker) { return worker.buffers.info(); });
 }
 
 void Worker::release_cached_memory() const {
@@ -125,7 +126,8 @@ void Worker::set_profiling(bool on) const {
 std::vector<OpTime> Worker::take_profile() const {
   const auto take = [](Executor& worker) { return std::exchange(worker.profile, {}); };
   std::vector<OpTime> times;
-  for (const auto& [name, totals] : detail::answer_of(Call("take_profile", *this), take, /*when_idle=*/true)) {
+  for (const auto& [name, totals] :
+       detail::answer_of(Call("take_profile", *this), take, /*when_idle=*/true)) {
     times.push_back({name, totals.calls, totals.seconds});
   }
   std::ranges::sort(times, std::greater{}, &OpTime::seconds);

@@ -98,7 +98,57 @@ TEST_P(Supervision, AStuckThreadsPeersSkipWhatTheyShareWithItAndGoOn) {
   EXPECT_FALSE(worker(0).failure() || worker(2).failure());
 }
 
+TEST_P(Supervision, ACollectiveBetweenOtherGpusOutlastsAStuckThread) {
+  start({.workers = 3, .simulated_gpus = 3, .watchdog = on_cuda() ? 1s : 200ms});
+  const Tensors x{worker(0).full({1}, 1), worker(2).full({1}, 3)};
+  all_reduce(x);
+  runtime().synchronize();
+  const Stall stall(worker(1));
+  all_reduce(x);
+  EXPECT_THAT(floats(x[1]), ElementsAre(8));
+  EXPECT_FAILS(timeout, worker(1).synchronize(), "inside the function launch");
+  EXPECT_FALSE(worker(0).failure() || worker(2).failure());
+}
+
+TEST_P(Supervision, ALeaderStuckInItsLaunchLeavesNobodyWaiting) {
+  if (on_cuda() && gpu_count() < 2) GTEST_SKIP() << "it needs two GPUs";
+  std::promise<void> stuck;
+  std::promise<void> over;
+  start({.workers = 3,
+         .simulated_gpus = 3,
+         .watchdog = on_cuda() ? 1s : 200ms,
+         .inject_fault = [&, until = over.get_future().share()](int index, DeviceCall call) {
+           if (index == 0 && call == DeviceCall::collective &&
+               until.wait_for(0s) != std::future_status::ready) {
+             stuck.set_value();
+             until.wait();
+           }
+           return Fault::none;
+         }});
+  const Tensors x{worker(0).full({1}, 1), worker(1).full({1}, 2)};
+  all_reduce(x);
+  stuck.get_future().wait();
+  EXPECT_FAILS(timeout, worker(2).synchronize(), "worker 2 failed", "to launch a collective");
+  EXPECT_FAILS(timeout, floats(x[0]), "worker 0 failed", "inside a call to its device");
+  EXPECT_FAILS(timeout, floats(x[1]), "worker 1 failed");
+  over.set_value();
+  stop();
+  EXPECT_THAT(unobserved(), testing::Each(HasSubstr(" failed: its thread")));
+}
+
+TEST_P(Supervision, AFutureOfSeveralWorkersStillWaitsForTheHealthyOnes) {
+  start({.workers = 2, .watchdog = 1s});
+  std::optional<Stall> stall(worker(0));
+  EXPECT_FAILS(timeout, worker(0).synchronize(), "worker 0 failed");
+  std::optional<Stall> brief(worker(1));
+  const Future<void> done = runtime().when_done();
+  EXPECT_FALSE(done.ready());
+  brief.reset();
+  EXPECT_FAILS(timeout, done.get(), "worker 0 failed");
+}
+
 TEST_P(Supervision, APeerFailsIfAThreadGetsStuckWithItsMemory) {
+  if (on_cuda() && gpu_count() > 1) GTEST_SKIP() << "its workers must share a GPU";
   std::promise<void> over;
   std::atomic<bool> sticks = false;
   start({.workers = 2,

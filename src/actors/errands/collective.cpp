@@ -240,7 +240,7 @@ class CollectiveMeeting final : public Meeting {
     const auto leaders = static_cast<std::size_t>(
         std::ranges::count(plan_->leader_processes, commons.roster.process));
     commons.gate.leave(executor.worker());
-    const bool entered = window_.enter(leaders, commons.gate);
+    const bool entered = window_.enter(leaders, commons.gate, executor.pulse);
     if (entered) {
       const GiveUp give_up = [&, deadline = after(commons.options.peer_timeout)] {
         if (turn_ && Clock::now() > deadline)
@@ -257,7 +257,7 @@ class CollectiveMeeting final : public Meeting {
       });
       if (failure) connection.health->condemn(failure);
       if (failure && turn_) lose_job(executor, failure);
-      window_.leave(leaders, commons.gate, [&] {
+      window_.leave(leaders, commons.gate, executor.pulse, [&] {
         if (!turn_) return;
         const std::shared_ptr<void> flight = commons.job.launched(turn_);
         for (const int process : plan_->leader_processes)
@@ -268,7 +268,7 @@ class CollectiveMeeting final : public Meeting {
     // Some leaders may have launched, and would wait for ever. The next collective connects anew.
     // Across processes, the job's alarm aborts it instead.
     if (entered && failure && !turn_) executor.communicators.erase(plan_->leaders);
-    commons.gate.enter(executor.worker());
+    commons.gate.enter(executor.worker(), executor.pulse);
     return failure;
   }
 

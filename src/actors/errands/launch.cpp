@@ -60,6 +60,8 @@ VerdictPtr Witness::next() {
 }
 
 void LaunchSite::call() {
+  // The watchdog has failed its futures, so what the function refers to may be gone.
+  executor.pulse.throw_if_failed();
   std::vector<Touch> touches;
   for (std::size_t i = 0; i < views.size() && executor.device->is_checked(); ++i) {
     const bool writes = work.declared[i].access != Access::read;

@@ -13,7 +13,8 @@ namespace troupe::detail {
 class LaunchWindow {
  public:
   /// Blocks until all `leaders` have come, and the gate is shut. False if it was called off first.
-  bool enter(std::size_t leaders, LaunchGate& gate) {
+  bool enter(std::size_t leaders, LaunchGate& gate, Pulse& pulse) {
+    const Pulse::Waiting waiting(pulse);
     std::unique_lock lock(mutex_);
     if (++entered_ == leaders && !failure_) {
       committed_ = true;
@@ -29,7 +30,8 @@ class LaunchWindow {
 
   /// Blocks until all have left, so that all see the same `failure`. The last one calls `finish`.
   template <class Finish>
-  void leave(std::size_t leaders, LaunchGate& gate, const Finish& finish) {
+  void leave(std::size_t leaders, LaunchGate& gate, Pulse& pulse, const Finish& finish) {
+    const Pulse::Waiting waiting(pulse);
     std::unique_lock lock(mutex_);
     if (++left_ == leaders) {
       gate.open();

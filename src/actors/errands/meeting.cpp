@@ -32,7 +32,8 @@ void Meeting::offer(Executor& executor) {
   seat_of(executor.worker()).offered = true;
   // Once a member has failed, the count may never be complete.
   const auto has_failed = [&](int worker) { return executor.commons.pulse(worker).failed(); };
-  if (++offers_ == seats_.size() || std::ranges::any_of(workers_, has_failed)) ring_others(executor);
+  if (++offers_ == seats_.size() || std::ranges::any_of(workers_, has_failed))
+    ring_others(executor);
 }
 
 bool Meeting::everyone_offered() const { return offers_ == seats_.size(); }
@@ -53,7 +54,8 @@ Step Meeting::await_offers(Executor& executor, const Command& command) {
 }
 
 Step Meeting::await_outcome(Executor& executor, int runner) {
-  if (const FailurePtr failure = executor.commons.desertion(runner)) throw Error(failure->peek());
+  const FailurePtr failure = executor.commons.desertion(runner);
+  if (failure && !seat_of(runner).concluded) throw Error(failure->peek());
   return Step::needs_peer;
 }
 
@@ -103,12 +105,12 @@ Step Meeting::follow(Executor& executor, const Command& command, int runner) {
 
 void Meeting::abandon(Executor& executor, const FailurePtr& failure) {
   Seat& seat = seat_of(executor.worker());
-  if (!seat.offered) {
-    seat.ready.clear();
-    seat.upstream.failure = failure;
-    offer(executor);
-  }
+  // First, or a follower could see a deserted runner that has every offer and no outcome.
   if (!seat.concluded) publish(executor, {.skipped = failure, .lost = seat.began});
+  if (seat.offered) return;
+  seat.ready.clear();
+  seat.upstream.failure = failure;
+  offer(executor);
 }
 
 void Meeting::ring_others(Executor& executor) const {

@@ -56,7 +56,7 @@ class Meeting : public Errand {
   Step await_offers(Executor& executor, const Command& command);
   /// The step to return until `runner` has concluded. Throws if it has been deserted, since it may
   /// yet use this worker's buffers at any time.
-  static Step await_outcome(Executor& executor, int runner);
+  Step await_outcome(Executor& executor, int runner);
   /// What is known against the data of all members.
   Upstream joint_upstream() const;
 

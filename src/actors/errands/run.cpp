@@ -36,6 +36,7 @@ class Run {
     const std::vector<Piece>& pieces = script_->schedule.pieces[executor.worker()];
     Cursor& cursor = cursors_[executor.worker()];
     for (; cursor.piece < pieces.size() && pieces[cursor.piece].meeting < until; ++cursor.piece) {
+      executor.pulse.throw_if_failed();
       if (!cursor.command) cursor.command = begin(executor, run, cursor.piece);
       const Command& command = *cursor.command;
       const Step step = command.errand
