@@ -7,7 +7,8 @@ data=${TROUPE_TEST_DATA:-/usr/share/datasets/fashion-mnist}
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1
 
 if [[ $backend == cuda ]]; then
-  "$build/tests/troupe_tests" --need-gpu --gtest_filter=none --gtest_brief=1 | grep Skipping && exit 77
+  # With no GPU, its status ends this script as skipped.
+  "$build/tests/troupe_tests" --need-gpu --gtest_filter=none --gtest_brief=1
 fi
 
 launch() {
@@ -24,12 +25,17 @@ for layout in "2 2" "4 1"; do
     --gtest_filter="*UnderMpirun/${backend/cuda/cuda0}"
 done
 
-epochs=1 least=0.83
-if [[ $backend == cuda ]]; then epochs=10 least=0.885; fi
-job 2 "$build/examples/train_mlp" --data "$data" --backend "$backend" --workers 2 --epochs $epochs |
-  awk -v least=$least 'NR == 1 { print } END { print; exit !(/^test accuracy/ && $NF >= least) }'
+# train PROCESSES WORKERS EPOCHS LEAST_ACCURACY
+train() {
+  job "$1" "$build/examples/train_mlp" --data "$data" --backend "$backend" --workers "$2" --epochs "$3" |
+    awk -v least="$4" 'NR == 1 { print } END { print; exit !(/^test accuracy/ && $NF >= least) }'
+}
 
-if [[ $backend == host ]]; then
+if [[ $backend == cuda ]]; then
+  train 2 2 10 0.885
+  train 4 1 10 0.885
+else
+  train 2 2 1 0.83
   launch 2 "$build/tests/own_mpi" | grep -c '^sum 42$' | grep -x 2
   launch 2 "$build/tests/own_mpi" single | grep -c 'thread level is too low' | grep -x 2
 fi
