@@ -17,7 +17,7 @@ inline SignalPtr ask(const Call& call, std::function<void(Executor&)> function,
 
 /// The same, but it waits, and returns the function's result.
 template <class Function>
-auto answer_of(const Call& call, Function function, bool when_idle = false) {
+auto answer_of(const Call& call, const Function& function, bool when_idle = false) {
   const auto answer = std::make_shared<std::invoke_result_t<Function, Executor&>>();
   ask(call, [answer, function](Executor& worker) { *answer = function(worker); }, when_idle)->get();
   return std::move(*answer);
