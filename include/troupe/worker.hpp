@@ -37,7 +37,7 @@ class Worker {
   int index() const { return index_; }
   /// CUDA's ordinal of its GPU, or on the host, the number of its simulated GPU.
   int gpu() const;
-  const DeviceProperties& properties() const;
+  DeviceProperties properties() const;
   /// `Backend::cuda` or `Backend::host`.
   Backend backend() const;
 

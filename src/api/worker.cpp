@@ -25,7 +25,7 @@ const detail::Gpu& gpu_of(const Worker& worker) {
 }  // namespace
 
 int Worker::gpu() const { return gpu_of(*this).ordinal; }
-const DeviceProperties& Worker::properties() const { return gpu_of(*this).properties; }
+DeviceProperties Worker::properties() const { return gpu_of(*this).properties; }
 Backend Worker::backend() const { return Handles::of(*this)->commons.platform.backend; }
 
 Tensor Worker::empty(const Shape& shape, DType type) const {

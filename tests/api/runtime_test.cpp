@@ -43,7 +43,7 @@ TEST_P(Runtimes, AWorkerThatCannotStartFailsTheConstructor) {
 }
 
 TEST_P(Runtimes, DescribeTheirDevices) {
-  const DeviceProperties& device = worker().properties();
+  const DeviceProperties device = worker().properties();
   EXPECT_THAT(runtime().describe(), HasSubstr(device.name));
   EXPECT_GT(device.sm_count, 0);
   EXPECT_EQ(device.warp_size, on_cuda() ? 32 : 0);
