@@ -40,7 +40,7 @@ bool Signal::wait_until(Clock::time_point deadline) {
 }
 
 void Signal::get() {
-  wait_until(Clock::time_point::max());
+  wait_until(never);
   if (failure_) throw Error(failure_->observe());
 }
 

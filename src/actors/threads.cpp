@@ -15,8 +15,8 @@ thread_local const Courier* courier_of_thread = nullptr;
 }  // namespace
 
 Clock::time_point after(std::chrono::duration<double> span) {
-  constexpr double century = 3.2e9;
-  const std::chrono::duration<double> bounded(std::min(std::max(0.0, span.count()), century));
+  constexpr double longest = std::chrono::duration<double>(century).count();
+  const std::chrono::duration<double> bounded(std::min(std::max(0.0, span.count()), longest));
   return Clock::now() + std::chrono::duration_cast<Clock::duration>(bounded);
 }
 

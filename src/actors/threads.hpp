@@ -12,6 +12,11 @@ namespace troupe::detail {
 
 using Clock = std::chrono::steady_clock;
 
+inline constexpr std::chrono::years century{100};
+/// The deadline of a wait that has none. Some standard libraries convert a deadline to the system
+/// clock, where `time_point::max()` overflows, and then spin with the mutex held.
+inline constexpr Clock::time_point never{century};
+
 /// The time that far from now. A span too long for the clock counts as a century.
 Clock::time_point after(std::chrono::duration<double> span);
 

@@ -119,7 +119,7 @@ std::string WorkerLoop::status() {
 WorkerLoop::Pause WorkerLoop::finish() {
   if (executor_.broken() && !std::exchange(finished_, true)) {
     const std::chrono::duration<double> limit = commons_.options.watchdog;
-    if (!executor_.await_streams(limit.count() > 0 ? after(limit + 1s) : Clock::time_point::max()))
+    if (!executor_.await_streams(limit.count() > 0 ? after(limit + 1s) : never))
       commons_.stranded = true;
   }
   return {.drained = true};

@@ -34,7 +34,7 @@ inline SignalPtr fence(const Call& call, std::optional<int> stream = std::nullop
 inline void await_all(const std::vector<SignalPtr>& signals) {
   FailurePtr first;
   for (const SignalPtr& signal : signals) {
-    signal->wait_until(Clock::time_point::max());
+    signal->wait_until(never);
     const FailurePtr failure = signal->failure();
     if (!first) first = failure;
     if (failure && failure != first) failure->report();

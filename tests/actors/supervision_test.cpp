@@ -2,6 +2,7 @@
 #include <future>
 #include <thread>
 
+#include "actors/threads.hpp"
 #include "support/fixture.hpp"
 #include "support/hold.hpp"
 
@@ -34,6 +35,15 @@ TEST_P(Supervision, AFailedWorkerFailsItsWorkWithTheFirstCauseAndItsPeersGoOn) {
   EXPECT_THAT(floats(worker(0).full({1}, 5).to(worker(2))), ElementsAre(5));
   stop();
   EXPECT_THAT(unobserved(), testing::Each(HasSubstr("injected")));
+}
+
+TEST(Deadlines, TheLatestOnesStillFitTheSystemClock) {
+  using System = std::chrono::system_clock;
+  const System::duration room = System::time_point::max() - System::now();
+  for (const auto deadline : {detail::never, detail::after(std::chrono::duration<double>::max())}) {
+    EXPECT_LT(deadline - detail::Clock::now(), room);
+    EXPECT_GT(deadline - detail::Clock::now(), std::chrono::years(50));
+  }
 }
 
 TEST_P(Supervision, TheWatchdogFailsAStalledStreamAndNamesItsOp) {
