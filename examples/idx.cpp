@@ -37,6 +37,8 @@ class Reader {
         throw DataError(file_, "cannot read it: " + std::generic_category().message(errno));
       }
       if (got < 0) throw DataError(file_, "its gzip data is damaged");
+      // Newer versions of zlib forget this at the next read.
+      if (status() == Z_BUF_ERROR) cut_off_ = true;
       bytes.resize(before + got);
       if (static_cast<unsigned>(got) < wanted) break;
     }
@@ -55,7 +57,7 @@ class Reader {
 
   void expect_end() {
     if (!read(1).empty()) throw DataError(file_, "it holds more data than its header says");
-    if (status() == Z_BUF_ERROR) throw DataError(file_, "it is cut off before its gzip checksum");
+    if (cut_off_) throw DataError(file_, "it is cut off before its gzip checksum");
   }
 
  private:
@@ -71,6 +73,7 @@ class Reader {
 
   std::filesystem::path file_;
   std::unique_ptr<gzFile_s, Close> stream_;
+  bool cut_off_ = false;
 };
 
 template <class T>
