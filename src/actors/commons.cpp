@@ -82,15 +82,17 @@ FailurePtr Commons::fatal_failure(int worker, const Error& cause) {
   return failure;
 }
 
+void Commons::fail_job(const Error& cause) {
+  job.fail({ErrorCode::peer, fmt::format("process {}: {}", roster.process, cause.what())});
+}
+
 void Commons::desert(int worker, const Error& error) {
   if (desertion(worker)) return;
   note_failure(worker, error);
   const FailurePtr failure = fatal_failure(worker, error);
   inbox(worker).desert(failure);
   gate.leave(worker);
-  if (roster.process_count > 1)
-    job.fail(
-        {ErrorCode::peer, fmt::format("process {}: {}", roster.process, failure->peek().what())});
+  if (roster.process_count > 1) fail_job(failure->peek());
   for (const auto& other : inboxes_) other->ring();
 }
 

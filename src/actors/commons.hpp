@@ -27,6 +27,8 @@ class Commons {
   void note_failure(int worker, const Error& error);
   /// What all of a failed worker's work fails with: one object, so that it is reported only once.
   FailurePtr fatal_failure(int worker, const Error& cause);
+  /// Fails every process's collectives, with a cause that arose in this one.
+  void fail_job(const Error& cause);
   /// Fails a worker whose thread is stuck, and releases all who wait for it.
   void desert(int worker, const Error& error);
   /// Null unless the worker has been deserted. Then it may never come to a meeting, or leave one.

@@ -277,9 +277,7 @@ void Executor::break_down(const Error& cause) {
   // Other leaders would wait in their collectives for this one.
   for (const auto& [leaders, connection] : communicators) {
     if (connection.health) connection.health->condemn(fatal_);
-    if (connection.alarm)
-      commons.job.fail(
-          {ErrorCode::peer, fmt::format("process {}: {}", commons.roster.process, cause.what())});
+    if (connection.alarm) commons.fail_job(cause);
   }
   commons.note_failure(worker(), cause);
   completions.abort(fatal_);

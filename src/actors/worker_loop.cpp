@@ -133,7 +133,7 @@ bool WorkerLoop::dispatch() {
 }
 
 void WorkerLoop::heed_watchdog() {
-  if (executor_.pulse.failed() && !executor_.broken()) executor_.pulse.throw_if_failed();
+  if (!executor_.broken()) executor_.pulse.throw_if_failed();
 }
 
 Step WorkerLoop::advance() {
