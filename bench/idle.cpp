@@ -37,9 +37,7 @@ void measure_idle() {
   const double wall =
       bench::seconds_of([] { std::this_thread::sleep_for(std::chrono::seconds(2)); });
   const double cpu = static_cast<double>(std::clock() - before) / CLOCKS_PER_SEC;
-  bench::Samples share;
-  share.add(cpu / wall);
-  bench::report("idle", "troupe", "% of a core", share, 100);
+  bench::report_one("idle", "troupe", "% of a core", 100 * cpu / wall);
 }
 
 // Eight chains of ops, spread over the workers, which meet after every few ops.

@@ -55,6 +55,13 @@ inline void report(const std::string& workload, const std::string& peer, const c
   static_cast<void>(std::fflush(stdout));
 }
 
+inline void report_one(const std::string& workload, const std::string& peer, const char* unit,
+                       double value) {
+  Samples samples;
+  samples.add(value);
+  report(workload, peer, unit, samples);
+}
+
 /// One way to do a workload. `run` does it and returns when it has finished.
 struct Peer {
   std::string name;

@@ -12,18 +12,11 @@ namespace {
 
 using namespace troupe;
 
-void report_one(const std::string& workload, const std::string& when, const char* unit,
-                double value) {
-  bench::Samples samples;
-  samples.add(value);
-  bench::report(workload, when, unit, samples);
-}
-
 void report_memory(const std::string& workload, const std::string& when) {
   double all = 0, resident = 0;
   std::ifstream("/proc/self/statm") >> all >> resident;
-  report_one(workload + " memory", when, "MB",
-             resident * static_cast<double>(sysconf(_SC_PAGESIZE)) / 1e6);
+  bench::report_one(workload + " memory", when, "MB",
+                    resident * static_cast<double>(sysconf(_SC_PAGESIZE)) / 1e6);
 }
 
 // The producer is faster than the device. Each turn makes and drops a tensor.

@@ -53,8 +53,7 @@ TEST_P(AllReduce, TakesMoreWorkersOnOneGpuThanOneKernelDoes) {
 TEST_P(AllReduce, WaitsForEveryMembersWritesAndReads) {
   start({.workers = 4, .simulated_gpus = 2});
   for (int slow = 0; slow < 4; ++slow) {
-    std::vector<Tensor> members;
-    for (const Worker& each : runtime().workers()) members.push_back(each.full({2}, 1));
+    const Tensors members = filled(runtime().world(), 1);
     delay(worker(slow), {}, 10ms);
     add_(members[slow], 10);
     delay(worker(slow), {}, 10ms);

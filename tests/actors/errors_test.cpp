@@ -110,8 +110,7 @@ TEST_P(Errors, ManyFailuresAreAllReported) {
 
 TEST_P(Errors, AMarkedMemberFailsEveryMemberOfItsCollectiveAndChangesNone) {
   start({.workers = 4, .simulated_gpus = 2});
-  std::vector<Tensor> members;
-  for (const Worker& each : runtime().workers()) members.push_back(each.full({2}, 1));
+  const Tensors members = filled(runtime().world(), 1);
   spoil(members[3]);
   all_reduce(members);
   for (const Tensor& member : members) {

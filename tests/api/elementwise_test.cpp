@@ -20,12 +20,8 @@ struct Case {
   bool compares = false;
 };
 
-double logistic(double x) { return 1 / (1 + std::exp(-x)); }
 double either_nan(Doubles x, double otherwise) {
   return std::isnan(x[0]) || std::isnan(x[1]) ? NAN : otherwise;
-}
-double plain_gelu(double x) {
-  return 0.5 * x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + (0.044715 * x * x * x))));
 }
 
 double plain_gelu_slope(double x) {

@@ -1,6 +1,5 @@
 // Products against three plain loops.
 #include <cmath>
-#include <numbers>
 
 #include "support/array.hpp"
 
@@ -64,10 +63,8 @@ TEST_P(Products, MatchTheReferenceInEveryTypeLayoutAndBatch) {
 
 double activated(double x, Activation activation) {
   if (activation == Activation::relu) return x < 0 ? 0 : x;
-  if (activation == Activation::sigmoid) return 1 / (1 + std::exp(-x));
-  if (activation == Activation::none) return x;
-  return x / 2 *
-         (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + (0.044715 * std::pow(x, 3)))));
+  if (activation == Activation::sigmoid) return logistic(x);
+  return activation == Activation::none ? x : plain_gelu(x);
 }
 
 TEST_P(Products, LinearAddsItsBiasAndActivates) {

@@ -4,8 +4,9 @@
 #include <fstream>
 
 #include <gmock/gmock.h>
-#include <unistd.h>
 #include <zlib.h>
+
+#include "support/fixture.hpp"
 
 namespace {
 
@@ -24,13 +25,11 @@ std::string idx(char type, const std::vector<std::uint32_t>& sizes, const std::s
 class Dataset : public testing::Test {
  protected:
   Dataset() {
-    fs::create_directories(folder);
     write(train_images, idx(8, {2, 1, 2}, "\1\2\3\4"));
     write(train_labels, idx(8, {2}, "\2\1"));
     write("t10k-images-idx3-ubyte", idx(8, {1, 1, 2}, "\5\6"));
     write(test_labels, idx(8, {1}, "\1"));
   }
-  ~Dataset() override { fs::remove_all(folder); }
 
   void write(const std::string& name, const std::string& bytes) const {
     if (name.ends_with(".gz")) {
@@ -38,7 +37,7 @@ class Dataset : public testing::Test {
       gzwrite(file, bytes.data(), static_cast<unsigned>(bytes.size()));
       gzclose(file);
     } else {
-      std::ofstream(folder / name, std::ios::binary) << bytes;
+      troupe::test::write_file(folder / name, bytes);
     }
   }
 
@@ -48,7 +47,8 @@ class Dataset : public testing::Test {
         testing::ThrowsMessage<example::DataError>(AllOf(HasSubstr(file), HasSubstr(cause))));
   }
 
-  const fs::path folder = fs::temp_directory_path() / ("troupe-idx-" + std::to_string(getpid()));
+  const troupe::test::Scratch scratch;
+  const fs::path folder = scratch / "";
   const std::string train_images = "train-images-idx3-ubyte.gz";
   const std::string train_labels = "train-labels-idx1-ubyte";
   const std::string test_labels = "t10k-labels-idx1-ubyte";

@@ -5,12 +5,6 @@
 
 namespace troupe::test {
 
-Tensors filled(const Group& group, double value) {
-  Tensors tensors;
-  for (const Worker& worker : group.workers()) tensors.push_back(worker.full({2}, value));
-  return tensors;
-}
-
 namespace {
 
 void every_collective(Runtime& runtime) {

@@ -9,7 +9,4 @@ using Scenario = void (*)(Runtime&);
 
 std::vector<std::pair<const char*, Scenario>> job_scenarios();
 
-/// A vector of two on each of this process's members.
-Tensors filled(const Group& group, double value);
-
 }  // namespace troupe::test

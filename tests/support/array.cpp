@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 #include <numeric>
 
 namespace troupe::test {
@@ -274,6 +275,12 @@ testing::AssertionResult is_gradient(const Array& gradient,
     slopes.values[i] = (above - f(moved)) / (2 * step);
   }
   return matches(gradient, slopes, {.relative = 1e-6, .absolute = 1e-7});
+}
+
+double logistic(double x) { return 1 / (1 + std::exp(-x)); }
+
+double plain_gelu(double x) {
+  return 0.5 * x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + (0.044715 * x * x * x))));
 }
 
 double dot(const Array& a, const Array& b) {

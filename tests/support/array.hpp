@@ -95,5 +95,7 @@ class Cases {
 testing::AssertionResult is_gradient(const Array& gradient,
                                      const std::function<double(const Array&)>& f, const Array& x);
 double dot(const Array& a, const Array& b);
+double logistic(double x);
+double plain_gelu(double x);
 
 }  // namespace troupe::test

@@ -116,6 +116,12 @@ void write_file(const std::string& path, const std::string& bytes) {
   std::ofstream(path, std::ios::binary) << bytes;
 }
 
+Tensors filled(const Group& group, double value) {
+  Tensors tensors;
+  for (const Worker& worker : group.workers()) tensors.push_back(worker.full({2}, value));
+  return tensors;
+}
+
 void spoil(const Tensor& tensor) {
   tensor.worker().launch({.name = "spoil", .writes = {tensor}},
                          [](LaunchContext&) { throw std::runtime_error("boom"); });

@@ -104,6 +104,8 @@ template <class T = float>
 Tensor vector_on(const Worker& worker, const std::vector<std::type_identity_t<T>>& values) {
   return worker.upload(values, {std::ssize(values)});
 }
+/// A vector of two on each of this process's members.
+Tensors filled(const Group& group, double value);
 /// Sends a function that throws "boom", so that `tensor` is marked as failed.
 void spoil(const Tensor& tensor);
 
