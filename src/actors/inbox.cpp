@@ -13,6 +13,7 @@
 
 #include "actors/errand.hpp"
 #include "actors/threads.hpp"
+#include "core/prefetch.hpp"
 
 namespace troupe::detail {
 namespace {
@@ -21,8 +22,17 @@ using Locks = std::vector<std::unique_lock<std::mutex>>;
 
 }  // namespace
 
+/// The worker was the last to touch the queue's memory, and taking a slot back from its core would
+/// be half of the cost of sending. So each command asks for the next slot as it is put into its
+/// own.
+struct Inbox::Queued : Command {
+  explicit Queued(Command&& command) noexcept : Command(std::move(command)) {
+    prefetch_for_writing(this + 1, sizeof(Command));
+  }
+};
+
 struct Inbox::Queue {
-  moodycamel::ConcurrentQueue<Command> commands;
+  moodycamel::ConcurrentQueue<Queued> commands;
   moodycamel::ProducerToken token{commands};
 };
 
@@ -74,7 +84,9 @@ void Inbox::push(Command&& command) {
   if (awaited) remember(command.errand->signal());
   const std::size_t bytes = command.bytes;
   command.drops = drops_;
-  if (!queue_->commands.enqueue(queue_->token, std::move(command))) throw std::bad_alloc();
+  // The bulk form builds its element in place.
+  if (!queue_->commands.enqueue_bulk(queue_->token, std::make_move_iterator(&command), 1))
+    throw std::bad_alloc();
   drops_.count = 0;
   ++sent_.commands;
   sent_.bytes += bytes;

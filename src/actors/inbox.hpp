@@ -65,6 +65,7 @@ class Inbox {
 
  private:
   enum class Worker : std::uint8_t { awake, hungry, blocked };
+  struct Queued;
   struct Queue;
   struct Count {
     std::size_t commands = 0;
