@@ -54,8 +54,9 @@ WorkerLoop::Pause WorkerLoop::run() {
     }
     // Nobody waits for this work, so only the watchdog looks at it.
     if (only_watching) return executor_.timeline.idle() ? Pause{} : Pause{.timer = 2ms};
-    // Polling ever more rarely adds a bounded share to a long wait, at almost no cost.
-    return {.timer = std::clamp<Clock::duration>(waited / 16, 20us, 2ms)};
+    // Polling ever more rarely adds a bounded share to a long wait, at little cost.
+    const int share = commons_.spin.cores_to_spare ? 128 : 16;
+    return {.timer = std::clamp<Clock::duration>(waited / share, 20us, 2ms)};
   }
 }
 
