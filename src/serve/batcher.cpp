@@ -17,6 +17,7 @@ using namespace std::chrono_literals;
 constexpr int trays_per_replica = 4;
 // With more rows, two groups do better: one is copied and answered while the other is computed.
 constexpr std::int64_t most_gathered = 32;
+constexpr int longest_pause = 64;
 
 }  // namespace
 
@@ -88,6 +89,7 @@ Error Batcher::lapse_of(const Request& request) const {
 
 void Batcher::await_room(std::unique_lock<std::mutex>& lock, const Request& request) {
   while (true) {
+    close_lobby();
     if (closed_) throw Error(ErrorCode::stopped, options_.name + ": it has been stopped");
     if (const std::optional<Error> error = dead_end()) throw Error(*error);
     if (queue_.rows() == 0 || queue_.rows() + request.rows <= options_.queue_rows) return;
@@ -102,9 +104,19 @@ void Batcher::await_room(std::unique_lock<std::mutex>& lock, const Request& requ
   }
 }
 
+bool Batcher::is_plain(const Request& request) const {
+  return request.rows == 1 && !request.can_lapse() &&
+         std::ranges::none_of(crews_,
+                              [](const Crew& crew) { return crew.copy->failure().has_value(); });
+}
+
 void Batcher::submit(RequestPtr request) {
   request->outputs = waiters_[0]->tray.make_outputs(request->rows);
+  const bool plain = is_plain(*request);
+  if (plain && lobby_.enter(request)) return;
   std::unique_lock lock = take_lock();
+  // If it had only been closed for a moment, closing it again would send more clients this way.
+  if (plain && lobby_.enter(request)) return;
   await_room(lock, *request);
   ++stats_.accepted;
   ++open_;
@@ -112,10 +124,17 @@ void Batcher::submit(RequestPtr request) {
     lock.unlock();
     Requests lapsed;
     lapsed.push_back(std::move(request));
-    return deliver(lapsed);
+    deliver(lapsed);
+    return retire(lapsed);
   }
   queue_.push(std::move(request));
   hand_out();
+}
+
+void Batcher::close_lobby() {
+  const std::int64_t came = lobby_.close(queue_);
+  stats_.accepted += came;
+  open_ += came;
 }
 
 bool Batcher::may_start(const Crew& crew) const {
@@ -127,20 +146,43 @@ bool Batcher::may_start(const Crew& crew) const {
   return crew.batches == 0 || (crew.batches == 1 && 2 * queue_.rows() > options_.max_batch);
 }
 
-void Batcher::linger(Crew& crew) {
-  std::unique_lock lock = take_lock();
-  const ServerClock::time_point end = crew.linger_end;
-  lock.unlock();
-  while (crew.awaited != 0 && ServerClock::now() < end) std::this_thread::yield();
-  lock = take_lock();
-  // They did not come back, so for a while it is not tried.
-  if (crew.awaited != 0 && crew.linger_end == end) {
-    crew.awaited = 0;
-    crew.batches_without_lingering = 32;
+// It follows `may_start`. Every other change is made by a thread that then calls `hand_out`.
+std::int64_t Batcher::quiet_rows() const {
+  if (closed_ || options_.delay > 0s) return 0;
+  std::int64_t most = options_.queue_rows;
+  for (const Crew& crew : crews_) {
+    if (crew.failure) return 0;
+    if (crew.idle.empty()) continue;
+    most = std::min(most, options_.max_batch - 1);
+    if (crew.awaited != 0) {
+      most = std::min(
+          most, queue_.rows() + static_cast<std::int64_t>(crew.awaited - stats_.accepted) - 1);
+    } else if (crew.batches < 2) {
+      most = std::min(most, crew.batches * options_.max_batch / 2);
+    }
   }
+  return most - queue_.rows();
+}
+
+void Batcher::linger(Crew& crew, ServerClock::time_point end) {
+  while (crew.awaited != 0 && ServerClock::now() < end) std::this_thread::yield();
+  if (crew.awaited == 0) return;
+  const std::unique_lock lock = take_lock();
+  close_lobby();
+  if (crew.linger_end == end) end_lingering(crew);
+  hand_out();
+}
+
+void Batcher::end_lingering(Crew& crew) const {
+  if (crew.awaited == 0) return;
+  const bool in_vain = stats_.accepted < crew.awaited;
+  crew.pause = in_vain ? std::min((2 * crew.pause) + 1, longest_pause) : crew.pause / 2;
+  crew.batches_without_lingering = in_vain ? crew.pause : 0;
+  crew.awaited = 0;
 }
 
 void Batcher::hand_out() {
+  close_lobby();
   while (queue_.rows() != 0) {
     Crew* least = nullptr;
     for (Crew& crew : crews_) {
@@ -154,14 +196,15 @@ void Batcher::hand_out() {
     least->idle.pop_back();
     waiter.rows = queue_.take(options_.max_batch, waiter.batch);
     ++least->batches;
-    if (stats_.accepted >= least->awaited) least->awaited = 0;
     least->rows += waiter.rows;
     ++stats_.batches[waiter.tray.size_for(waiter.rows)];
     stats_.batched_rows += waiter.rows;
     waiter.called = true;
+    end_lingering(*least);
     waiter.bell.notify_one();
     room_.notify_all();
   }
+  lobby_.open(quiet_rows());
   if (queue_.rows() == 0 || timing_) return;
   const bool all_failed =
       std::ranges::all_of(crews_, [](const Crew& crew) { return crew.failure.has_value(); });
@@ -169,52 +212,75 @@ void Batcher::hand_out() {
   if (timing_) timer_.notify_one();
 }
 
-void Batcher::serve(Waiter& waiter) {
-  Crew& crew = *waiter.crew;
-  while (true) {
-    for (const auto end = ServerClock::now() + 200us;
-         spins_ && !waiter.called && ServerClock::now() < end;)
-      std::this_thread::yield();
-    if (!waiter.called) {
-      std::unique_lock lock(mutex_);
-      waiter.bell.wait(lock, [&] { return waiter.called || ending_; });
-      if (ending_) return;
-    }
-    waiter.called = false;
+bool Batcher::await_call(Waiter& waiter) {
+  for (const auto end = ServerClock::now() + 200us;
+       spins_ && !waiter.called && ServerClock::now() < end;)
+    std::this_thread::yield();
+  if (!waiter.called) {
+    std::unique_lock lock(mutex_);
+    waiter.bell.wait(lock, [&] { return waiter.called || ending_; });
+  }
+  return waiter.called.exchange(false);
+}
 
+std::optional<ServerClock::time_point> Batcher::come_back(Waiter& waiter, std::size_t requests,
+                                                          std::int64_t rows,
+                                                          ServerClock::time_point start) {
+  Crew& crew = *waiter.crew;
+  const std::unique_lock lock = take_lock();
+  close_lobby();
+  --crew.batches;
+  crew.rows -= rows;
+  crew.batches_without_lingering = std::max(crew.batches_without_lingering - 1, 0);
+  std::optional<ServerClock::time_point> end;
+  if (spins_ && crew.batches == 0 && crew.batches_without_lingering == 0 &&
+      (requests > 1 || queue_.rows() != 0) && rows + queue_.rows() <= most_gathered) {
+    const ServerClock::time_point now = ServerClock::now();
+    crew.awaited = stats_.accepted + requests;
+    end = crew.linger_end = now + std::min<ServerClock::duration>((now - start) * 3 / 4, 100us);
+    // It will be free by the time that they have all asked, and the others may be asleep.
+    crew.idle.push_back(&waiter);
+  }
+  hand_out();
+  return end;
+}
+
+void Batcher::serve(Waiter& waiter) {
+  Requests batch;
+  // Freeing a request holds up its client's next allocation, so that is left for a quiet moment.
+  Requests delivered;
+  const auto tidy = [&] { retire(delivered); };
+  while (await_call(waiter)) {
+    batch.swap(waiter.batch);
+    const std::int64_t rows = waiter.rows;
     const ServerClock::time_point start = ServerClock::now();
     bool on_device = true;
-    bool lingers = false;
+    std::optional<ServerClock::time_point> linger_end;
     const auto device_done = [&] {
-      if (!std::exchange(on_device, false)) return;
-      const std::unique_lock lock = take_lock();
-      --crew.batches;
-      crew.rows -= waiter.rows;
-      crew.batches_without_lingering = std::max(crew.batches_without_lingering - 1, 0);
-      lingers = spins_ && crew.batches == 0 && crew.batches_without_lingering == 0 &&
-                (waiter.batch.size() > 1 || queue_.rows() != 0) &&
-                waiter.rows + queue_.rows() <= most_gathered;
-      if (lingers) {
-        const ServerClock::time_point now = ServerClock::now();
-        crew.awaited = stats_.accepted + waiter.batch.size();
-        crew.linger_end = now + std::min<ServerClock::duration>((now - start) / 2, 100us);
-      }
-      hand_out();
+      if (std::exchange(on_device, false))
+        linger_end = come_back(waiter, batch.size(), rows, start);
     };
     const auto live = std::ranges::partition(
-        waiter.batch, [start](const RequestPtr& request) { return request->has_lapsed(start); });
-    if (!live.empty()) waiter.tray.answer(live, std::ref(device_done));
+        batch, [start](const RequestPtr& request) { return request->has_lapsed(start); });
+    if (!live.empty()) waiter.tray.answer(live, std::ref(tidy), std::ref(device_done));
     device_done();
-    deliver(waiter.batch);
-    if (lingers) linger(crew);
-
-    const std::unique_lock lock = take_lock();
-    crew.idle.push_back(&waiter);
-    hand_out();
+    deliver(batch);
+    tidy();
+    delivered.swap(batch);
+    if (linger_end) {
+      waiter.tray.expect(rows);
+      linger(*waiter.crew, *linger_end);
+      if (!waiter.called) tidy();
+    } else {
+      tidy();
+      const std::unique_lock lock = take_lock();
+      waiter.crew->idle.push_back(&waiter);
+      hand_out();
+    }
   }
 }
 
-void Batcher::deliver(Requests& requests) {
+void Batcher::deliver(const Requests& requests) {
   const ServerClock::time_point now = ServerClock::now();
   for (const RequestPtr& request : requests) {
     if (!request->answered && !request->error) request->error = lapse_of(*request);
@@ -242,9 +308,13 @@ void Batcher::deliver(Requests& requests) {
       request->promise.set_value(std::move(request->outputs));
     }
   }
+}
+
+void Batcher::retire(Requests& requests) {
   const std::size_t count = requests.size();
+  if (count == 0) return;
   requests.clear();
-  lock = take_lock();
+  const std::unique_lock lock = take_lock();
   open_ -= count;
   if (closed_) quiet_.notify_all();
 }
@@ -254,6 +324,7 @@ void Batcher::keep_time() {
   while (true) {
     timer_.wait(lock, [&] { return timing_ || ending_; });
     if (ending_) return;
+    close_lobby();
     Requests ended;
     const ServerClock::time_point now = ServerClock::now();
     if (queue_.any_can_lapse()) queue_.take_lapsed(now, ended);
@@ -272,12 +343,14 @@ void Batcher::keep_time() {
     room_.notify_all();
     lock.unlock();
     deliver(ended);
+    retire(ended);
     lock.lock();
   }
 }
 
 void Batcher::close(bool drain) {
   std::unique_lock lock(mutex_);
+  close_lobby();
   closed_ = true;
   room_.notify_all();
   Requests dropped;
@@ -288,12 +361,14 @@ void Batcher::close(bool drain) {
     request->error =
         Error(ErrorCode::stopped, options_.name + ": it was stopped with the request in its queue");
   deliver(dropped);
+  retire(dropped);
   lock.lock();
   quiet_.wait(lock, [&] { return open_ == 0; });
 }
 
 ServerStats Batcher::stats() {
   const std::unique_lock lock = take_lock();
+  close_lobby();
   dead_end();
   ServerStats stats = stats_;
   stats.queued_rows = queue_.rows();

@@ -11,14 +11,28 @@
 
 #include <troupe/troupe.hpp>
 
+#include "core/prefetch.hpp"
+
 namespace troupe::detail {
 
 namespace {
 
 constexpr int first_side_stream = 4;
 
+// Of a longer copy, the processor fetches the rest ahead by itself.
+constexpr std::size_t most_prefetched = 4096;
+
 std::size_t row_bytes_of(const Tensor& pinned) {
   return pinned.count() / pinned.size(0) * size_of(pinned.dtype());
+}
+
+// Takes them from their senders' cores.
+void prefetch_answers(std::span<const RequestPtr> requests) {
+  for (const RequestPtr& request : requests) {
+    prefetch_for_writing(request.get(), sizeof(Request));
+    for (const HostArray& output : request->outputs)
+      prefetch_for_writing(output.bytes().data(), std::min(output.bytes().size(), most_prefetched));
+  }
 }
 
 }  // namespace
@@ -48,7 +62,7 @@ Tray::Tray(ServedCopy& copy, int number, const std::vector<ServerInput>& ports,
   }
   for (const auto& [rows, program] : programs_) {
     try {
-      run(rows);
+      run(rows, [] {});
     } catch (const Error& error) {
       // A model need not accept a batch of zeros.
       if (error.code() != ErrorCode::bad_index && error.code() != ErrorCode::user_function) throw;
@@ -89,6 +103,8 @@ Program Tray::record_size(std::int64_t rows, const Server::Model& model,
 }
 
 void Tray::gather(std::span<const RequestPtr> requests, std::int64_t size) const {
+  for (const RequestPtr& request : requests)
+    prefetch_for_reading(request->inputs.data(), inputs_.size() * sizeof(HostArray));
   for (std::size_t i = 0; i < inputs_.size(); ++i) {
     const auto& [pinned, row_bytes, data] = inputs_[i];
     if (row_bytes == 0) continue;
@@ -103,7 +119,7 @@ void Tray::gather(std::span<const RequestPtr> requests, std::int64_t size) const
   }
 }
 
-void Tray::run(std::int64_t size) {
+void Tray::run(std::int64_t size, const std::function<void()>& meanwhile) {
   const StreamGuard guard(stream_);
   {
     const std::shared_lock lock(served_.sending);
@@ -116,6 +132,8 @@ void Tray::run(std::int64_t size) {
   // On one worker, the outputs come after the inputs have been read.
   for (std::size_t i = 0; i < inputs_.size() && served_.group.size() > 1; ++i)
     futures.push_back(inputs_[i].pinned.host_bytes());
+
+  meanwhile();
 
   // Waking this thread would add a good part to a small batch's time.
   const auto patience = ServerClock::now() + std::chrono::microseconds(500);
@@ -157,13 +175,23 @@ HostArrays Tray::make_outputs(std::int64_t rows) const {
   return arrays;
 }
 
-void Tray::answer(std::span<const RequestPtr> requests, const std::function<void()>& device_done) {
+void Tray::expect(std::int64_t rows) const {
+  for (const Staging& input : inputs_)
+    prefetch_for_writing(input.data,
+                         std::min(size_for(rows) * input.row_bytes, 16 * most_prefetched));
+}
+
+void Tray::answer(std::span<const RequestPtr> requests, const std::function<void()>& meanwhile,
+                  const std::function<void()>& device_done) {
   std::int64_t rows = 0;
   for (const RequestPtr& request : requests) rows += request->rows;
   std::optional<Error> failure;
   try {
     gather(requests, size_for(rows));
-    run(size_for(rows));
+    run(size_for(rows), [&] {
+      meanwhile();
+      prefetch_answers(requests);
+    });
     device_done();
     return scatter(requests);
   } catch (const Error& error) {
@@ -175,8 +203,8 @@ void Tray::answer(std::span<const RequestPtr> requests, const std::function<void
     for (const RequestPtr& request : requests) request->error = failure;
     return;
   }
-  answer(requests.first(requests.size() / 2), [] {});
-  answer(requests.subspan(requests.size() / 2), [] {});
+  answer(requests.first(requests.size() / 2), [] {}, [] {});
+  answer(requests.subspan(requests.size() / 2), [] {}, [] {});
 }
 
 }  // namespace troupe::detail

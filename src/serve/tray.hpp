@@ -19,7 +19,7 @@ struct ServedCopy {
   Group group;
   Tensors weights{};
   /// Shared while a run is sent, and taken whole while new weights are.
-  std::shared_mutex sending{};
+  alignas(128) std::shared_mutex sending{};
 };
 
 class Tray {
@@ -34,9 +34,13 @@ class Tray {
   /// Any thread may call this.
   HostArrays make_outputs(std::int64_t rows) const;
 
-  /// Gives each request its outputs or its error. It calls `device_done` when the device is through
-  /// with the first try. If that fails, the halves are tried apart, so only the guilty fail.
-  void answer(std::span<const RequestPtr> requests, const std::function<void()>& device_done);
+  /// Gives each request its outputs or its error. If the first try fails, the halves are tried
+  /// apart, so only the guilty fail. It calls `meanwhile` once the first is sent, and `device_done`
+  /// once that has succeeded.
+  void answer(std::span<const RequestPtr> requests, const std::function<void()>& meanwhile,
+              const std::function<void()>& device_done);
+  /// Brings the staging for this many rows into the calling thread's cache.
+  void expect(std::int64_t rows) const;
 
  private:
   struct Staging {
@@ -47,7 +51,7 @@ class Tray {
 
   Program record_size(std::int64_t rows, const Server::Model& model, const ServerOptions& options);
   void gather(std::span<const RequestPtr> requests, std::int64_t size) const;
-  void run(std::int64_t size);
+  void run(std::int64_t size, const std::function<void()>& meanwhile);
   void scatter(std::span<const RequestPtr> requests) const;
 
   ServedCopy& served_;

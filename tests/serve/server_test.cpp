@@ -59,6 +59,32 @@ TEST_P(Serving, EachRequestOfManyThreadsGetsItsOwnAnswerOnce) {
   EXPECT_LE(stats.p50_seconds, stats.p99_seconds);
 }
 
+TEST_P(Serving, DrainingAmidClientsOfSingleRowsAnswersAllThatWereAccepted) {
+  for (int round = 0; round < 12; ++round) {
+    const Server server =
+        serve({.max_batch = 16}, round % 2 == 0 ? std::vector{0} : std::vector{0, 1});
+    std::atomic<std::uint64_t> answered = 0;
+    const auto ask_until_stopped = [&] {
+      for (int i = 0;; ++i, ++answered) {
+        const auto x = static_cast<float>(i);
+        const Answer answer = server.submit(row_of(x));
+        ASSERT_TRUE(answer.wait_for(patience));
+        ASSERT_EQ(value_of(answer), (2 * x) + 1);
+      }
+    };
+    std::vector<std::jthread> threads(1 + round);
+    for (std::jthread& thread : threads)
+      thread =
+          std::jthread([&] { EXPECT_FAILS(stopped, ask_until_stopped(), "has been stopped"); });
+    EXPECT_TRUE(eventually([&] { return answered >= 200; }));
+    server.drain();
+    const ServerStats drained = server.stats();
+    threads.clear();
+    EXPECT_EQ(drained.accepted, answered);
+    EXPECT_EQ(drained.succeeded, answered);
+  }
+}
+
 TEST_P(Serving, AnIdleWorkerStartsAtOnceAndWhatQueuesGoesTogether) {
   const Server server = serve({.max_batch = 24});
   std::vector<Answer> answers(12);
