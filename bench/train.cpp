@@ -14,7 +14,6 @@ using bench::Network;
 using bench::Trainer;
 
 constexpr int checked_steps = 3;
-constexpr int timed_steps = 300;
 
 class Model {
  public:
@@ -111,7 +110,7 @@ std::vector<std::vector<float>> movement(const Trainer& trainer) {
   return after;
 }
 
-void measure(Network network) {
+void measure(Network network, int timed_steps) {
   fill_in(network);
   const Runtime runtime(
       {.workers = 1, .backend = Backend::cuda, .tf32 = true, .tune_products = true});
@@ -125,7 +124,7 @@ void measure(Network network) {
       bench::require(error < 0.05,
                      network.name + ", " + name + ": off by " + std::to_string(error));
     }
-    return bench::Peer{name, [trainer] { trainer.train(timed_steps); }};
+    return bench::Peer{name, [=] { trainer.train(timed_steps); }};
   };
 
   std::vector<bench::Peer> settings;
@@ -142,8 +141,9 @@ void measure(Network network) {
 
 int main() {
   return bench::run([] {
-    measure({"train small", {784, 512, 512, 10}});
-
-    measure({"train speech", {440, 2048, 2048, 2048, 2048, 2048, 2048, 3000}, /*sigmoid=*/true});
+    // Each round takes about a tenth of a second.
+    measure({"train small", {784, 512, 512, 10}}, /*timed_steps=*/2000);
+    measure({"train speech", {440, 2048, 2048, 2048, 2048, 2048, 2048, 3000}, /*sigmoid=*/true},
+            /*timed_steps=*/300);
   });
 }

@@ -117,8 +117,8 @@ class Track final : public CudaQueue {
 
   /// The one that is being captured.
   Node* node = nullptr;
-  /// It is the only one that waits for its predecessor. Where a graph forks, an early start would
-  /// take SMs from the other branch.
+  /// It waits only for the one before it on this track. Where a graph forks, early starts on the
+  /// other tracks would take SMs from that one.
   bool follows = false;
 
  private:
@@ -169,10 +169,6 @@ class CudaGraph final : public DeviceGraph {
     for (int i = 0; i < NodeOrder::max_tracks; ++i)
       tracks.emplace_back(home, capturing.get(), belongings_);
     graph_ = capture_stream(capturing.get(), [&] {
-      std::vector<int> followers(order.size());
-      for (const NodeOrder& node : order) {
-        for (const int earlier : node.after) ++followers[earlier];
-      }
       std::vector<Ends> ends(order.size());
       for (std::size_t i = 0; i < order.size(); ++i) {
         Ends before;
@@ -181,7 +177,7 @@ class CudaGraph final : public DeviceGraph {
         set_ends(capturing.get(), std::move(before));
         tracks[order[i].track].node = &nodes_[i];
         tracks[order[i].track].follows =
-            order[i].after.size() == 1 && followers[order[i].after[0]] == 1;
+            order[i].after.size() == 1 && order[order[i].after[0]].track == order[i].track;
         enqueue(i, tracks[order[i].track]);
         ends[i] = ends_of(capturing.get());
         if (std::exchange(tracks[order[i].track].provisional, false))
