@@ -1,5 +1,5 @@
-// What troupe hands to CUDA's libraries, beside calling them directly: large products through
-// cuBLASLt, and pinned transfers. The two sides take turns, since a hot card slows its clock.
+// Products and pinned transfers, beside calling cuBLASLt and CUDA directly. The two sides take
+// turns, since a hot card slows its clock.
 #include <cstring>
 
 #include "measure.hpp"
@@ -37,26 +37,32 @@ void exchange(const Tensor& tensor, void* plain, bool to_plain) {
   tensor.worker().synchronize();
 }
 
-void compare_product(const Worker& worker, const char* name, std::int64_t n, DType type,
-                     cudaDataType_t cuda_type, cublasComputeType_t compute) {
-  const Tensor a = worker.random({n, n}, Normal{}, type);
-  const Tensor b = worker.random({n, n}, Normal{}, type);
-  const Tensor c = empty_like(a);
-  const std::size_t bytes = a.count() * size_of(type);
-  const std::array plain{bench::device_memory(bytes), bench::device_memory(bytes),
-                         bench::device_memory(bytes)};
+// Sizes are m, n and k. One of a few rows has its right side transposed, as in a layer.
+void compare_product(const Worker& worker, const char* name, std::array<std::int64_t, 3> sizes,
+                     DType type, cudaDataType_t cuda_type,
+                     cublasComputeType_t compute = CUBLAS_COMPUTE_32F) {
+  const auto [m, n, k] = sizes;
+  const bool thin = m < n;
+  const Tensor a = worker.random({m, k}, Normal{}, type);
+  const Tensor stored = worker.random({n, k}, Normal{}, type);
+  const Tensor b = thin ? transpose(stored) : stored;
+  const Tensor c = worker.empty({m, n}, type);
+  const std::size_t size = size_of(type);
+  const std::array plain{bench::device_memory(m * k * size), bench::device_memory(n * k * size),
+                         bench::device_memory(m * n * size)};
   exchange(a, plain[0].get(), true);
-  exchange(b, plain[1].get(), true);
+  exchange(stored, plain[1].get(), true);
   const bench::RawStream stream;
   const bench::RawProduct direct({.c = plain[2].get(),
                                   .a = plain[0].get(),
                                   .b = plain[1].get(),
-                                  .m = n,
+                                  .m = m,
                                   .n = n,
-                                  .k = n,
+                                  .k = k,
+                                  .b_transposed = thin,
                                   .type = cuda_type,
                                   .compute = compute},
-                                 /*tune=*/false);
+                                 /*tune=*/thin);
   const auto raw = [&] { return stream.seconds(10, [&] { direct.run(stream.get()); }); };
   const MatmulOptions options{.tf32 = compute == CUBLAS_COMPUTE_32F_FAST_TF32};
   const auto ours = [&] {
@@ -100,12 +106,21 @@ void compare_transfers(const Worker& worker) {
 void measure() {
   const Runtime runtime({.workers = 1, .backend = Backend::cuda});
   const Worker worker = runtime.worker(0);
-  compare_product(worker, "product bf16 8192", 8192, DType::bf16, CUDA_R_16BF, CUBLAS_COMPUTE_32F);
-  compare_product(worker, "product f16 8192", 8192, DType::f16, CUDA_R_16F, CUBLAS_COMPUTE_32F);
-  compare_product(worker, "product TF32 8192", 8192, DType::f32, CUDA_R_32F,
+  compare_product(worker, "product bf16 8192", {8192, 8192, 8192}, DType::bf16, CUDA_R_16BF);
+  compare_product(worker, "product f16 8192", {8192, 8192, 8192}, DType::f16, CUDA_R_16F);
+  compare_product(worker, "product TF32 8192", {8192, 8192, 8192}, DType::f32, CUDA_R_32F,
                   CUBLAS_COMPUTE_32F_FAST_TF32);
-  compare_product(worker, "product f32 4096", 4096, DType::f32, CUDA_R_32F, CUBLAS_COMPUTE_32F);
-  compare_product(worker, "product f64 4096", 4096, DType::f64, CUDA_R_64F, CUBLAS_COMPUTE_64F);
+  compare_product(worker, "product f32 4096", {4096, 4096, 4096}, DType::f32, CUDA_R_32F);
+  compare_product(worker, "product f64 4096", {4096, 4096, 4096}, DType::f64, CUDA_R_64F,
+                  CUBLAS_COMPUTE_64F);
+  for (const std::int64_t m : {1, 16}) {
+    for (const auto& [n, k] :
+         {std::pair(512, 4096), {4096, 4096}, {4096, 14'336}, {32'000, 4096}, {65'536, 128}}) {
+      const std::string name =
+          "thin product " + std::to_string(m) + "x" + std::to_string(n) + "x" + std::to_string(k);
+      compare_product(worker, name.c_str(), {m, n, k}, DType::bf16, CUDA_R_16BF);
+    }
+  }
   compare_transfers(worker);
 }
 

@@ -80,6 +80,8 @@ def targets(results: Results) -> Iterator[Target]:
             twice = "softmax" in workload and workload.endswith("x4194304")
             yield Target(ours, copy, at_least=0.55 if twice else 0.8)
             yield between(workload, "troupe", "torch", at_least=0.95)
+        elif workload.startswith("thin product"):
+            yield between(workload, "raw", "troupe")
         elif workload.startswith(("product", "transfer")):
             least = 0.98 if workload.startswith("product") else 0.95
             yield between(workload, "raw", "troupe", at_least=least)

@@ -31,6 +31,12 @@ __device__ __forceinline__ void follow_predecessor() {
 #endif
 }
 
+/// Safe before `follow_predecessor`, since the cache is coherent. There it also makes the compiler
+/// work out the address while the kernel before still runs.
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /// N adjacent elements that move in one instruction.
 template <class T, int N>
 struct alignas(sizeof(T) * N) Pack {

@@ -118,4 +118,6 @@ void launch_fused(Queue& queue, const op::Fused& fused, const FusedPlan& plan) {
                 plan);
 }
 
+const void* some_strided_fused() { return reinterpret_cast<const void*>(fused_strided); }
+
 }  // namespace troupe::detail::kernels

@@ -280,4 +280,6 @@ bool try_vector_fused(Queue& queue, const op::Fused& fused, const FusedPlan& pla
   return true;
 }
 
+const void* some_vector_fused() { return reinterpret_cast<const void*>(fused_vector<1>); }
+
 }  // namespace troupe::detail::kernels

@@ -44,8 +44,21 @@ bool try_kernel_copy(Queue& queue, const View& to, const View& from, std::size_t
 void launch_fused(Queue& queue, const op::Fused& fused, const FusedPlan& plan);
 bool try_vector_fused(Queue& queue, const op::Fused& fused, const FusedPlan& plan);
 
+/// One kernel from each file of element-wise kernels, by which the others can be found.
+const void* some_vector_map();
+const void* some_strided_map();
+const void* some_vector_fused();
+const void* some_strided_fused();
+
+/// Whether the current GPU's code has the instructions that `try_thin_product` needs.
+bool has_thin_product();
+bool try_thin_product(Queue& queue, const op::Matmul& matmul, std::span<const View> views);
+
 void launch_reduce(Queue& queue, const op::Reduce& reduce, std::span<const View> views);
 void launch_softmax(Queue& queue, const op::Softmax& softmax, std::span<const View> views);
+/// False if a row is too long for a block's registers.
+bool try_cross_entropy(Queue& queue, const op::CrossEntropy& options, std::span<const View> views,
+                       Flag* flag);
 struct SortItem;
 /// Scratch space for `count` items, with the room that sorting them takes behind it.
 SortItem* sort_space(Queue& queue, Index count);

@@ -48,4 +48,6 @@ void launch_map(Queue& queue, const MapPlan& plan) {
   });
 }
 
+const void* some_strided_map() { return reinterpret_cast<const void*>(map_strided<float>); }
+
 }  // namespace troupe::detail::kernels

@@ -21,6 +21,7 @@ struct VectorMap {
   void* out;
   Index out_row_stride;
   Index packs;
+  int block_packs;
   /// 0 if there is only one row.
   unsigned packs_per_row;
   /// Elements after the last pack of a single row.
@@ -29,15 +30,15 @@ struct VectorMap {
 };
 
 template <int N, class T>
-__device__ __forceinline__ Pack<float, N> fetch(const Argument& argument, Index row, Index column) {
+__device__ __forceinline__ Pack<float, N> fetch(const Argument& argument, const void* address) {
   Pack<float, N> values;
-  const T* data = static_cast<const T*>(argument.data) + (row * argument.row_stride);
+  const T* data = static_cast<const T*>(address);
   if (argument.repeats) {
     const float value = argument.data != nullptr ? narrow<float>(widen(*data)) : argument.constant;
 #pragma unroll
     for (float& each : values.at) each = value;
   } else {
-    const Pack<T, N> pack = load_pack<N>(data + column);
+    const Pack<T, N> pack = load_pack<N>(data);
 #pragma unroll
     for (int j = 0; j < N; ++j) {
       if constexpr (std::is_integral_v<T>) {
@@ -52,51 +53,72 @@ __device__ __forceinline__ Pack<float, N> fetch(const Argument& argument, Index 
 
 template <class F, class In, class Out, int N>
 struct Piece {
-  Index row, column;
+  using First = std::conditional_t<F::selects, bool, In>;
+  Out* out;
+  std::array<const void*, F::arity> in;
   std::array<Pack<float, N>, F::arity> x;
 
-  __device__ __forceinline__ void read(const VectorMap<F::arity>& map) {
-    x[0] = fetch<N, std::conditional_t<F::selects, bool, In>>(map.in[0], row, column);
+  __device__ __forceinline__ void locate(const VectorMap<F::arity>& map, Index row, Index column) {
+    out = static_cast<Out*>(map.out) + (row * map.out_row_stride) + column;
 #pragma unroll
-    for (int i = 1; i < F::arity; ++i) x[i] = fetch<N, In>(map.in[i], row, column);
+    for (int i = 0; i < F::arity; ++i) {
+      const Argument& argument = map.in[i];
+      const Index at = (row * argument.row_stride) + (argument.repeats ? 0 : column);
+      in[i] = static_cast<const std::byte*>(argument.data) +
+              (at * (i == 0 ? sizeof(First) : sizeof(In)));
+    }
   }
 
-  __device__ __forceinline__ void write(const VectorMap<F::arity>& map) const {
+  __device__ __forceinline__ void read(const VectorMap<F::arity>& map) {
+    x[0] = fetch<N, First>(map.in[0], in[0]);
+#pragma unroll
+    for (int i = 1; i < F::arity; ++i) x[i] = fetch<N, In>(map.in[i], in[i]);
+  }
+
+  __device__ __forceinline__ void write() const {
     constexpr int n = F::arity;
     Pack<float, N> result;
 #pragma unroll
     for (int j = 0; j < N; ++j) {
       result.at[j] = evaluate<F>(x[0].at[j], x[1 % n].at[j], x[2 % n].at[j], x[3 % n].at[j]);
     }
-    store_pack(static_cast<Out*>(map.out) + (row * map.out_row_stride) + column,
-               narrow_pack<Out>(result));
+    write_pack(out, narrow_pack<Out>(result));
   }
 };
 
 template <class F, class In, class Out, int N>
 __global__ void __launch_bounds__(block_threads)
     map_vector(const __grid_constant__ VectorMap<F::arity> map) {
-  const Index first = (Index{blockIdx.x} * block_threads * packs_per_thread) + threadIdx.x;
+  const Index first = (Index{blockIdx.x} * map.block_packs) + threadIdx.x;
+  const Index end = lesser_of(map.packs, Index{blockIdx.x + 1} * map.block_packs);
   std::array<Piece<F, In, Out, N>, packs_per_thread> pieces;
 #pragma unroll
   for (int i = 0; i < packs_per_thread; ++i) {
     const Index pack = first + (Index{i} * block_threads);
-    pieces[i].row = map.packs_per_row != 0 ? static_cast<unsigned>(pack) / map.packs_per_row : 0;
-    pieces[i].column = (pack - pieces[i].row * map.packs_per_row) * N;
+    const Index row = map.packs_per_row != 0 ? static_cast<unsigned>(pack) / map.packs_per_row : 0;
+    pieces[i].locate(map, row, (pack - row * map.packs_per_row) * N);
+  }
+  if (map.block_packs == block_threads && first < end) {
+    prefetch(pieces[0].out);
+#pragma unroll
+    for (int i = 0; i < F::arity; ++i) {
+      if (!map.in[i].repeats) prefetch(pieces[0].in[i]);
+    }
   }
   follow_predecessor();
 #pragma unroll
   for (int i = 0; i < packs_per_thread; ++i) {
-    if (first + (Index{i} * block_threads) < map.packs) pieces[i].read(map);
+    if (first + (Index{i} * block_threads) < end) pieces[i].read(map);
   }
 #pragma unroll
   for (int i = 0; i < packs_per_thread; ++i) {
-    if (first + (Index{i} * block_threads) < map.packs) pieces[i].write(map);
+    if (first + (Index{i} * block_threads) < end) pieces[i].write();
   }
   if (first < map.tail) {
-    Piece<F, In, Out, 1> piece{0, (map.packs * N) + first, {}};
+    Piece<F, In, Out, 1> piece;
+    piece.locate(map, 0, (map.packs * N) + first);
     piece.read(map);
-    piece.write(map);
+    piece.write();
   }
 }
 
@@ -113,9 +135,13 @@ bool try_launch(Queue& queue, const MapPlan& plan) {
   };
   if (!packed(plan.out)) return false;
 
+  // Until there is work for every SM, the time is that of one thread, which should do little.
+  const int block_packs =
+      block_threads * (packs <= Index{queue.sm_count()} * block_threads ? 1 : packs_per_thread);
   VectorMap<F::arity> map{plan.out.data,
                           plan.out.strides[1],
                           packs,
+                          block_packs,
                           one_row ? 0 : static_cast<unsigned>(plan.sizes[0] / n),
                           static_cast<int>(plan.count % n),
                           {}};
@@ -125,7 +151,7 @@ bool try_launch(Queue& queue, const MapPlan& plan) {
     map.in[i] = {slot.data, slot.strides[1], constant_as<float>(slot.constant),
                  slot.strides[0] == 0};
   }
-  const unsigned blocks = std::max(1U, blocks_for(packs, Index{block_threads} * packs_per_thread));
+  const unsigned blocks = std::max(1U, blocks_for(packs, block_packs));
   launch_kernel(queue, map_vector<F, In, Out, n>, {blocks, block_threads}, map);
   return true;
 }
@@ -170,6 +196,10 @@ bool try_vector_map(Queue& queue, const MapPlan& plan) {
   bool launched = false;
   if (plan.rank <= 2) Formulas::with(plan.formula, TryFormula{queue, plan, launched});
   return launched;
+}
+
+const void* some_vector_map() {
+  return reinterpret_cast<const void*>(map_vector<formula::Add, float, float, 4>);
 }
 
 }  // namespace troupe::detail::kernels

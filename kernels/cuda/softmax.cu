@@ -1,4 +1,5 @@
-// Softmax that reads each row once, from registers or shared memory, or twice if it fits neither.
+// Softmax and its loss. Each row is read once, into registers or shared memory, or twice if it fits
+// neither.
 #include "kernels/cuda/common.cuh"
 #include "kernels/portable/softmax.hpp"
 
@@ -9,6 +10,10 @@ namespace {
 // in the last place for every result large enough to matter in the row.
 __device__ __forceinline__ float exponential(float x) { return __expf(x); }
 __device__ __forceinline__ double exponential(double x) { return exp(x); }
+
+// Of a row's sum, which is at least 1, and where the hardware's is good to the last place.
+__device__ __forceinline__ float reciprocal(float sum) { return __fdividef(1, sum); }
+__device__ __forceinline__ double reciprocal(double sum) { return 1 / sum; }
 
 // A thread holds a row in its registers. It has at most `Width` elements, and at most `Spare`
 // fewer.
@@ -69,6 +74,31 @@ __device__ __forceinline__ W shift_for(W peak) {
   return peak == least<W>() ? W{0} : peak;
 }
 
+// A thread's share of a row: packs that are `step` elements apart. Those past `left` are -inf.
+template <int N, int Packs, class T>
+__device__ __forceinline__ std::array<Wide<T>, Packs * N> load_share(const T* in, int step,
+                                                                     int left) {
+  std::array<Pack<T, N>, Packs> raw;
+#pragma unroll
+  for (int i = 0; i < Packs; ++i) {
+#pragma unroll
+    for (T& element : raw[i].at) element = narrow<T>(least<Wide<T>>());
+    if (i * step < left) raw[i] = load_pack<N>(in + (i * step));
+  }
+  std::array<Wide<T>, Packs * N> x;
+#pragma unroll
+  for (int j = 0; j < Packs * N; ++j) x[j] = widen(raw[j / N].at[j % N]);
+  return x;
+}
+
+template <class W, std::size_t Count>
+__device__ __forceinline__ W peak_of(const Team& team, const std::array<W, Count>& share) {
+  W peak = least<W>();
+#pragma unroll
+  for (const W value : share) peak = fmax(peak, value);
+  return team.reduce(peak, [](W a, W b) { return fmax(a, b); });
+}
+
 // A team holds one part of one row in its registers.
 template <class T, int N, Pass Which, bool Log, int Packs = packs_per_thread<N>>
 __global__ void __launch_bounds__(max_block_threads)
@@ -76,38 +106,26 @@ __global__ void __launch_bounds__(max_block_threads)
                   Index parts, int team_size) {
   using W = Wide<T>;
   constexpr int packs = Packs;
-  const Team team(team_size);
+  const Team team(Packs == 1 ? warp_threads : team_size);
   // The last pass goes backwards, to start with what the first one left in the cache.
   const Index index =
       Which == Pass::finish ? (job.in.count * parts) - 1 - team.index() : team.index();
   const Index row = Which == Pass::whole ? index : index / parts;
   const int step = team.size * N;
-  const Index first = ((index - row * parts) * step * packs) + (team.lane * N);
+  const Index part = Which == Pass::whole ? 0 : index - (row * parts);
+  const Index first = (part * step * packs) + (team.lane * N);
   const int left = static_cast<int>(lesser_of<Index>(job.in.columns - first, step * packs));
 
   const T* in = job.in[row] + first;
   T* out = job.out[row] + first;
-  follow_predecessor();
   if (row >= job.in.count) return;
-  std::array<Pack<T, N>, packs> raw;
-#pragma unroll
-  for (int i = 0; i < packs; ++i) {
-#pragma unroll
-    for (T& element : raw[i].at) element = narrow<T>(least<W>());
-    if (i * step < left) raw[i] = load_pack<N>(in + (i * step));
+  if (Packs == 1 && left > 0) {
+    prefetch(in);
+    prefetch(out);
   }
-  std::array<W, packs * N> x;
-#pragma unroll
-  for (int j = 0; j < packs * N; ++j) x[j] = widen(raw[j / N].at[j % N]);
-
-  W peak = least<W>();
-  if constexpr (Which == Pass::finish) {
-    peak = totals[row * parts].peak;
-  } else {
-#pragma unroll
-    for (const W value : x) peak = fmax(peak, value);
-    peak = team.reduce(peak, [](W a, W b) { return fmax(a, b); });
-  }
+  follow_predecessor();
+  auto x = load_share<N, packs>(in, step, left);
+  const W peak = Which == Pass::finish ? totals[row * parts].peak : peak_of(team, x);
   const W shift = Which == Pass::measure ? shift_for(peak) : peak;
   W sum = 0;
 #pragma unroll
@@ -121,7 +139,7 @@ __global__ void __launch_bounds__(max_block_threads)
   if constexpr (Which == Pass::measure) {
     if (team.lane == 0) totals[index] = {peak, sum};
   } else {
-    const W last = Log ? log(sum) : 1 / sum;
+    const W last = Log ? log(sum) : reciprocal(sum);
 #pragma unroll
     for (int i = 0; i < packs; ++i) {
       Pack<W, N> result;
@@ -152,16 +170,87 @@ __global__ void __launch_bounds__(block_threads)
   if (team.lane == 0) totals[0] = {peak, sum};
 }
 
+// A team holds a whole row in its registers.
+template <class T, int N, int Packs>
+__global__ void __launch_bounds__(max_block_threads)
+    cross_entropy_rows(const __grid_constant__ CrossEntropyRow<T> job, int team_size) {
+  using W = Wide<T>;
+  const Team team(Packs == 1 ? warp_threads : team_size);
+  const Index row = team.index();
+  const int step = team.size * N;
+  const int first = team.lane * N;
+  const int left = static_cast<int>(job.logits.columns) - first;
+  const T* in = job.logits[row] + first;
+  T* out = job.gradient[row] + first;
+  if (row >= job.logits.count) return;
+  if (Packs == 1 && left > 0) {
+    prefetch(in);
+    prefetch(out);
+  }
+  follow_predecessor();
+  auto x = load_share<N, Packs>(in, step, left);
+  const Index label = job.labels[row];
+  const W peak = peak_of(team, x);
+  const bool counts = job.counts(label);
+  const int target = counts ? static_cast<int>(label) - first : -1;
+
+  W sum = 0;
+  W at_target = 0;
+#pragma unroll
+  for (int j = 0; j < Packs * N; ++j) {
+    if ((j / N * step) + (j % N) == target) at_target = x[j] - peak;
+    sum += x[j] = exponential(x[j] - peak);
+  }
+  sum = team.sum(sum);
+  const W share = reciprocal(sum);
+  const auto scale = static_cast<W>(job.options.scale);
+#pragma unroll
+  for (int i = 0; i < Packs; ++i) {
+    Pack<W, N> result;
+#pragma unroll
+    for (int j = 0; j < N; ++j) {
+      const W wanted = (i * step) + j == target ? 1 : 0;
+      result.at[j] = counts ? scale * ((x[(i * N) + j] * share) - wanted) : 0;
+    }
+    if (i * step < left) write_pack(out + (i * step), narrow_pack<T>(result));
+  }
+  const int owner = counts ? static_cast<int>(label) / N & (team.size - 1) : 0;
+  if (team.lane == owner) job.loss[row] = counts ? log(sum) - at_target : 0;
+}
+
+template <class T>
+bool in_packs(const Rows<T>& rows) {
+  return rows.columns % pack_size<T> == 0 &&
+         packs_align(rows.data, dtype_of<T>, rows.stride, pack_size<T>);
+}
+
+// With so little work, the time is that of one thread, which should take one pack. A row gets
+// a whole warp, so that its team's size is a constant.
+template <int N, class T>
+bool is_tiny(const Queue& queue, const Rows<T>& rows) {
+  return rows.columns <= N * warp_threads && rows.count <= 8 * queue.sm_count();
+}
+
+template <int N, class T>
+bool try_launch(Queue& queue, const CrossEntropyRow<T>& job) {
+  const bool tiny = is_tiny<N>(queue, job.logits);
+  const Index threads = divide_up(job.logits.columns, Index{N} * packs_per_thread<N>);
+  if (threads > max_block_threads) return false;
+  const int team = tiny ? warp_threads : power_of_two(threads, 4, max_block_threads);
+  launch_kernel(queue,
+                tiny ? cross_entropy_rows<T, N, 1> : cross_entropy_rows<T, N, packs_per_thread<N>>,
+                Team::grid_for(job.logits.count, team), job, team);
+  return true;
+}
+
 template <class T, int N, bool Log>
 void launch_parts(Queue& queue, const SoftmaxRow<T>& job) {
   using Totals = SoftmaxTotals<Wide<T>>;
   const Index threads = divide_up(job.in.columns, Index{N} * packs_per_thread<N>);
   const Index rows = job.in.count;
-  if (job.in.columns <= N * warp_threads && rows <= 8 * queue.sm_count()) {
-    // With so little work, the time is that of one thread, which should do little.
-    const int team = power_of_two(divide_up(job.in.columns, N), 4, warp_threads);
-    launch_kernel(queue, softmax_parts<T, N, Pass::whole, Log, 1>, Team::grid_for(rows, team), job,
-                  nullptr, 1, team);
+  if (is_tiny<N>(queue, job.in)) {
+    launch_kernel(queue, softmax_parts<T, N, Pass::whole, Log, 1>,
+                  Team::grid_for(rows, warp_threads), job, nullptr, 1, warp_threads);
     return;
   }
   if (threads <= max_block_threads) {
@@ -188,9 +277,6 @@ void launch(Queue& queue, const SoftmaxRow<T>& job) {
   const auto is_short = [](const Rows<T>& rows) {
     return ShortRows::fit(rows.data, type, rows.columns, rows.stride);
   };
-  const auto packs = [](const Rows<T>& rows) {
-    return rows.columns % n == 0 && packs_align(rows.data, type, rows.stride, n);
-  };
   if (is_short(job.in) && is_short(job.out)) {
     const int rows =
         ShortRows::rows_per_block(type, job.in.count, job.in.columns, queue.sm_count());
@@ -201,7 +287,7 @@ void launch(Queue& queue, const SoftmaxRow<T>& job) {
                         : columns <= 20 ? softmax_short_rows<T, 20, 7>
                                         : softmax_short_rows<T, ShortRows::max_columns, 11>;
     launch_kernel(queue, kernel, {blocks_for(job.in.count, rows), ShortRows::threads}, job, rows);
-  } else if (packs(job.in) && packs(job.out)) {
+  } else if (in_packs(job.in) && in_packs(job.out)) {
     (job.log ? launch_parts<T, n, true> : launch_parts<T, n, false>)(queue, job);
   } else {
     (job.log ? launch_parts<T, 1, true> : launch_parts<T, 1, false>)(queue, job);
@@ -214,6 +300,17 @@ void launch_softmax(Queue& queue, const op::Softmax& softmax, std::span<const Vi
   with_floating(views[0].type, [&]<class T>(T) {
     launch(queue, SoftmaxRow<T>{Rows<T>(views[0]), Rows<T>(views[1]), softmax.log});
   });
+}
+
+bool try_cross_entropy(Queue& queue, const op::CrossEntropy& options, std::span<const View> views,
+                       Flag* flag) {
+  bool launched = false;
+  with_floating(views[2].type, [&]<class T>(T) {
+    const CrossEntropyRow<T> job(options, views, flag);
+    launched = in_packs(job.logits) && in_packs(job.gradient) ? try_launch<pack_size<T>>(queue, job)
+                                                              : try_launch<1>(queue, job);
+  });
+  return launched;
 }
 
 }  // namespace troupe::detail::kernels

@@ -85,12 +85,24 @@ struct CrossEntropyRow {
   Indices labels;
   op::CrossEntropy options;
 
+  CrossEntropyRow(const op::CrossEntropy& options, Views views, Flag* flag)
+      : loss(views[0].as<W>()),
+        gradient(views[1]),
+        logits(views[2]),
+        labels(views[3], logits.columns, flag),
+        options(options) {}
+
+  /// False for a label that is ignored, or out of range. Its row's results are 0.
+  TROUPE_SHARED bool counts(Index label) const {
+    return !(options.ignores && label == options.ignored) && labels.accept(label);
+  }
+
   template <class Team>
   TROUPE_SHARED void operator()(const Team& team, Index row) const {
     const Index label = labels[row];
     // Before the label is looked at, so that both loads are in flight together.
     const auto [peak, sum] = softmax_totals(team, logits[row], logits.columns);
-    if ((options.ignores && label == options.ignored) || !labels.accept(label)) {
+    if (!counts(label)) {
       for (Index j = team.lane; j < logits.columns; j += team.size) gradient[row][j] = T{};
       if (team.lane == 0) loss[row] = 0;
       return;
@@ -108,9 +120,7 @@ template <class Machine>
 void run(Machine& machine, const op::CrossEntropy& options, Views views, Flag* flag) {
   const View& logits = views[2];
   with_floating(logits.type, [&]<class T>(T) {
-    machine.rows(logits.size(0), logits.size(1),
-                 CrossEntropyRow<T>{views[0].as<Wide<T>>(), Rows<T>(views[1]), Rows<T>(logits),
-                                    Indices(views[3], logits.size(1), flag), options});
+    machine.rows(logits.size(0), logits.size(1), CrossEntropyRow<T>(options, views, flag));
   });
 }
 

@@ -74,6 +74,21 @@ TEST_P(Fusing, AFailedInputSkipsOnlyItsOwnDependants) {
   EXPECT_THAT(floats(model), Each(5));
 }
 
+// The rehearsal has one op, so it fuses nothing.
+TEST_P(Fusing, ARunThatIsFusedForTheFirstTimeWaitsForNoOtherStream) {
+  rehearsed(worker(), [&](const Hold& hold) {
+    const Tensor x = worker(0).zeros({2});
+    worker(0).synchronize();
+    hold.block(worker(1));
+    worker(1).memory();
+    {
+      const Stall stall(worker(0));
+      for (int i = 0; i < (hold.released() ? 1 : 2); ++i) add_(x, 1);
+    }
+    EXPECT_TRUE(x.download<float>().wait_for(patience));
+  });
+}
+
 TEST_P(Fusing, ABadIndexFoundLaterFailsOnlyItsOwnDependants) {
   const Tensor table = worker().full({2}, 1);
   const Tensor indices = vector_on<int>(worker(), {0, 7});

@@ -1,5 +1,6 @@
 // Products against three plain loops.
 #include <cmath>
+#include <numeric>
 
 #include "support/array.hpp"
 
@@ -67,6 +68,14 @@ double activated(double x, Activation activation) {
   return activation == Activation::none ? x : plain_gelu(x);
 }
 
+// Where a layer is not one kernel, the product is rounded before the bias is added.
+Tolerance layer_tolerance(DType type, std::int64_t inputs) {
+  Tolerance tolerance = tolerance_of(type, 8 + std::sqrt(inputs));
+  tolerance.absolute += 4 * epsilon(type);
+  tolerance.relative *= 2;
+  return tolerance;
+}
+
 TEST_P(Products, LinearAddsItsBiasAndActivates) {
   Cases random(worker(), 2);
   for (int round = 0; round < 240; ++round) {
@@ -86,11 +95,52 @@ TEST_P(Products, LinearAddsItsBiasAndActivates) {
       return linear(random.place(x, type), transpose(random.place(w, type)),
                     biased ? random.place(bias, type) : Tensor(), activation, out);
     };
-    // Where it is not one kernel, the product is rounded before the bias is added.
-    Tolerance tolerance = tolerance_of(type, 8 + std::sqrt(mkn[1]));
-    tolerance.absolute += 4 * epsilon(type);
-    tolerance.relative *= 2;
-    ASSERT_TRUE(random.check(run, expected, type, tolerance)) << x.shape() << w.shape() << round;
+    ASSERT_TRUE(random.check(run, expected, type, layer_tolerance(type, mkn[1])))
+        << x.shape() << w.shape() << round;
+  }
+}
+
+// Rows that start on 16 bytes, with NaN between them.
+Tensor padded(const Worker& worker, const Array& array, DType type) {
+  const Tensor whole = worker.full({array.sizes[0] + 1, array.sizes[1] + 8}, NAN, type);
+  return copy_(slice(slice(whole, 0, 0, array.sizes[0]), 1, 0, array.sizes[1]),
+               upload(worker, array, type));
+}
+
+TEST_P(Products, AFewRowsOfAHalfTypeMatchTheReferenceAndKeepTheirNaNToThemselves) {
+  Cases random(worker(), 3);
+  const std::vector<Sizes> shapes{{1, 8, 1},      {1, 1032, 131}, {3, 2056, 259},
+                                  {8, 40, 2111},  {9, 8, 4099},   {16, 520, 67},
+                                  {16, 24, 9000}, {17, 64, 64},   {2, 1048, 4229}};
+  for (std::size_t round = 0; round < 2 * shapes.size(); ++round) {
+    const DType type = round % 2 == 0 ? DType::f16 : DType::bf16;
+    const auto activation = static_cast<Activation>(round % 4);
+    const Sizes& mkn = shapes[round / 2];
+    Array x = random.values({mkn[0], mkn[1]}, type, -1, 1);
+    if (mkn[0] > 2) x.values[mkn[1] + 3] = NAN;
+    const Array w = random.values({mkn[2], mkn[1]}, type, -1, 1);
+    const Array bias = random.values({mkn[2]}, type);
+    Array scaled({mkn[0], mkn[2]});
+    Array layer = scaled;
+    for (std::int64_t i = 0; i < scaled.count(); ++i) {
+      const auto row = x.values.begin() + (i / mkn[2] * mkn[1]);
+      const double sum =
+          std::inner_product(row, row + mkn[1], w.values.begin() + (i % mkn[2] * mkn[1]), 0.0);
+      scaled.values[i] = -0.5 * sum;
+      layer.values[i] = activated(sum + bias.values[i % mkn[2]], activation);
+    }
+    const Tensor left = padded(worker(), x, type);
+    const Tensor right = padded(worker(), w, type);
+    ASSERT_TRUE(random.check(
+        [&](const Into& out) { return matmul(left, transpose(right), {.alpha = -0.5}, out); },
+        scaled, type, tolerance_of(type, 2 + std::sqrt(mkn[1]))))
+        << x.shape() << w.shape();
+    ASSERT_TRUE(random.check(
+        [&](const Into& out) {
+          return linear(left, right, random.place(bias, type), activation, out);
+        },
+        layer, type, layer_tolerance(type, mkn[1])))
+        << x.shape() << w.shape();
   }
 }
 

@@ -227,11 +227,32 @@ TEST_P(Layers, DropoutsGradientMatchesFiniteDifferences) {
 
 TROUPE_BACKEND_SUITE(Loss);
 
+void check_cross_entropy(Cases& random, const Array& logits, DType type, const Array& labels,
+                         DType label_type, std::int64_t ignored) {
+  const DType wide = type == DType::f64 ? type : DType::f32;
+  const Array logs = plain_log_softmax(logits);
+  Array loss(labels.sizes);
+  Array gradient = exponentials(logs);
+  for (std::int64_t i = 0; i < logs.count(); ++i) {
+    const auto label = static_cast<std::int64_t>(labels.values[i / logs.columns()]);
+    const bool chosen = i % logs.columns() == label && label != ignored;
+    if (chosen) loss.values[i / logs.columns()] = -logs.values[i];
+    gradient.values[i] = label == ignored ? 0 : 0.25 * (gradient.values[i] - (chosen ? 1 : 0));
+  }
+  const auto run = [&](const Into& losses, const Into& errors) {
+    return cross_entropy(random.place(logits, type), random.place(labels, label_type),
+                         {.scale = 0.25, .ignore = ignored}, losses, errors);
+  };
+  ASSERT_TRUE(random.check([&](auto& out) { return run(out, {}).loss; }, loss, wide,
+                           tolerance_of(wide, 4)));
+  ASSERT_TRUE(random.check([&](auto& out) { return run({}, out).gradient; }, gradient, type,
+                           tolerance_of(type, 1)));
+}
+
 TEST_P(Loss, CrossEntropyMatchesTheReferenceAndIgnoresItsLabel) {
   Cases random(worker(), 3);
-  for (int round = 0; round < 160; ++round) {
+  for (int round = 0; round < 160 && !HasFailure(); ++round) {
     const DType type = floating_types[round % 4];
-    const DType wide = type == DType::f64 ? type : DType::f32;
     const DType label_type = random.pick(integer_types);
     const Sizes rows = random.sizes(0, 2, 60);
     Sizes sizes = rows;
@@ -239,25 +260,27 @@ TEST_P(Loss, CrossEntropyMatchesTheReferenceAndIgnoresItsLabel) {
     const Array logits = random.values(sizes, type, -9, 9);
     const Array labels =
         random.values(rows, label_type, 0, std::min(99.0, static_cast<double>(sizes.back() - 1)));
-    const std::int64_t ignored = round % 3;
+    check_cross_entropy(random, logits, type, labels, label_type, round % 3);
+  }
+}
 
-    const Array logs = plain_log_softmax(logits);
-    Array loss(rows);
-    Array gradient = exponentials(logs);
-    for (std::int64_t i = 0; i < logs.count(); ++i) {
-      const auto label = static_cast<std::int64_t>(labels.values[i / logs.columns()]);
-      const bool chosen = i % logs.columns() == label && label != ignored;
-      if (chosen) loss.values[i / logs.columns()] = -logs.values[i];
-      gradient.values[i] = label == ignored ? 0 : 0.25 * (gradient.values[i] - (chosen ? 1 : 0));
+TEST_P(Loss, CrossEntropyFindsItsLabelInRowsOfAnyLengthAndValues) {
+  Cases random(worker(), 5);
+  for (const Sizes& sizes : std::vector<Sizes>{{2000, 7},
+                                               {9, 8},
+                                               {9, 128},
+                                               {9, 3000},
+                                               {5, 8191},
+                                               {5, 8193},
+                                               {3, 16'384},
+                                               {2, 40'000}}) {
+    for (const DType type : floating_types) {
+      Array labels = random.values({sizes[0]}, DType::i32, 0, static_cast<double>(sizes[1] - 1));
+      labels.values[0] = static_cast<double>(sizes[1] - 1);
+      for (const Array& logits :
+           {random.values(sizes, type, -9, 9), random.awkward_values(sizes, type)})
+        check_cross_entropy(random, logits, type, labels, DType::i32, 0);
     }
-    const auto run = [&](const Into& losses, const Into& errors) {
-      return cross_entropy(random.place(logits, type), random.place(labels, label_type),
-                           {.scale = 0.25, .ignore = ignored}, losses, errors);
-    };
-    ASSERT_TRUE(random.check([&](auto& out) { return run(out, {}).loss; }, loss, wide,
-                             tolerance_of(wide, 4)));
-    ASSERT_TRUE(random.check([&](auto& out) { return run({}, out).gradient; }, gradient, type,
-                             tolerance_of(type, 1)));
   }
 }
 

@@ -4,6 +4,7 @@
 #include "device/cuda/blas.hpp"
 #include "device/cuda/communicator.hpp"
 #include "device/cuda/compiled.hpp"
+#include "device/cuda/driver.hpp"
 #include "device/cuda/event.hpp"
 #include "device/cuda/graph.hpp"
 #include "device/cuda/share.hpp"
@@ -28,6 +29,24 @@ void copy(CudaQueue& stream, std::span<const View> views) {
   }
 }
 
+// CUDA loads a kernel at its first launch, and may wait for all running ones to do so. Timing
+// decides which ops are fused, so no warm-up of the user's could be sure to load these.
+void load_elementwise_kernels() {
+  auto* const load = TROUPE_DRIVER(cuFuncLoad);
+  for (const void* kernel : {kernels::some_vector_map(), kernels::some_strided_map(),
+                             kernels::some_vector_fused(), kernels::some_strided_fused()}) {
+    cudaFunction_t function = nullptr;
+    check(cudaGetFuncBySymbol(&function, kernel));
+    CUmodule file = nullptr;
+    check(TROUPE_DRIVER(cuFuncGetModule)(&file, function));
+    unsigned count = 0;
+    check(TROUPE_DRIVER(cuModuleGetFunctionCount)(&count, file));
+    std::vector<CUfunction> functions(count);
+    check(TROUPE_DRIVER(cuModuleEnumerateFunctions)(functions.data(), count, file));
+    for (CUfunction each : functions) check(load(each));
+  }
+}
+
 class CudaDevice final : public Device {
  public:
   CudaDevice(const Platform& platform, Owner owner, const Options& options)
@@ -36,6 +55,8 @@ class CudaDevice final : public Device {
         blas_(options),
         compiled_(options.compile, platform.gpus[owner.gpu].properties) {
     check(cudaSetDevice(platform.gpus[owner.gpu].ordinal));
+    if (options.fuse) load_elementwise_kernels();
+    thin_products_ = kernels::has_thin_product();
     const auto gpus = static_cast<int>(platform.gpus.size());
     if (const auto sharing = static_cast<int>(divide_up(platform.workers - owner.gpu, gpus));
         options.split_sms && sharing > 1) {
@@ -170,14 +191,16 @@ class CudaDevice final : public Device {
     } else if (std::holds_alternative<op::Copy>(op)) {
       copy(queue, views);
     } else if (const auto* matmul = std::get_if<op::Matmul>(&op)) {
-      blas_.matmul(options.blas_handle, queue, *matmul, views);
+      if (!thin_products_ || !try_thin_product(queue, *matmul, views))
+        blas_.matmul(options.blas_handle, queue, *matmul, views);
     } else if (const auto* reduce = std::get_if<op::Reduce>(&op)) {
       launch_reduce(queue, *reduce, views);
     } else if (const auto* combine = std::get_if<op::Combine>(&op)) {
       if (!try_vector_combine(queue, *combine, views)) launch_portable(queue, op, views, nullptr);
     } else if (const auto* softmax = std::get_if<op::Softmax>(&op)) {
       launch_softmax(queue, *softmax, views);
-    } else {
+    } else if (const auto* loss = std::get_if<op::CrossEntropy>(&op);
+               loss == nullptr || !try_cross_entropy(queue, *loss, views, options.flag)) {
       launch_portable(queue, op, views, options.flag);
     }
     queue.end_op();
@@ -212,6 +235,7 @@ class CudaDevice final : public Device {
 
   std::optional<SmShare> share_;
   int sm_count_;
+  bool thin_products_ = false;
   Owned<cudaMemPool_t, cudaMemPoolDestroy> pool_;
   Blas blas_;
   CompiledKernels compiled_;
