@@ -115,7 +115,7 @@ void measure() {
                   CUBLAS_COMPUTE_64F);
   for (const std::int64_t m : {1, 16}) {
     for (const auto& [n, k] :
-         {std::pair(512, 4096), {4096, 4096}, {4096, 14'336}, {32'000, 4096}, {65'536, 128}}) {
+         {std::pair(512, 4096), {4096, 4096}, {4096, 14'336}, {32'000, 4096}, {65'536, 1024}}) {
       const std::string name =
           "thin product " + std::to_string(m) + "x" + std::to_string(n) + "x" + std::to_string(k);
       compare_product(worker, name.c_str(), {m, n, k}, DType::bf16, CUDA_R_16BF);

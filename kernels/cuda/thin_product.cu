@@ -16,6 +16,7 @@ constexpr int step_length = 4 * pack;
 // Steps that a warp loads before it uses the first.
 constexpr int steps = 4;
 constexpr int warps = block_threads / warp_threads;
+constexpr int round_length = warps * steps * step_length;
 constexpr int cache_line = 128;
 // By each block.
 constexpr int bytes_prefetched = 64 << 10;
@@ -91,8 +92,7 @@ __global__ void __launch_bounds__(block_threads, 2)
 
   std::array<Sums, Tiles> sums{};
 #pragma unroll 1
-  for (int first = warp * steps * step_length; first < job.length;
-       first += warps * steps * step_length) {
+  for (int first = warp * steps * step_length; first < job.length; first += round_length) {
     std::array<std::array<uint4, Tiles>, steps> w{};
     std::array<uint4, steps> a{}, b{};
 #pragma unroll
@@ -171,11 +171,12 @@ bool try_thin_product(Queue& queue, const op::Matmul& matmul, std::span<const Vi
   const View& weights = views[2];
   const Index length = x.size(2);
   const Index columns = out.size(2);
-  // With fewer columns, most SMs would have no work, and cuBLASLt splits the sums among them.
-  const bool fits = out.size(0) == 1 && out.size(1) <= tile_rows && columns >= length / 8 &&
-                    columns < Index{1} << 24 && length % pack == 0 && matmul.beta == 0 &&
-                    matmul.alpha != 0 && size_of(x.type) == 2 && out.type == x.type &&
-                    x.stride(2) == 1 && weights.stride(1) == 1 &&
+  // cuBLASLt is faster where short rows would leave warps idle, or few columns would leave SMs so.
+  const bool pays = out.size(0) == 1 && out.size(1) <= tile_rows && length >= round_length &&
+                    columns >= length / 8 && columns < Index{1} << 24;
+  const bool fits = pays && matmul.beta == 0 && matmul.alpha != 0 && size_of(x.type) == 2 &&
+                    out.type == x.type && length % pack == 0 && x.stride(2) == 1 &&
+                    weights.stride(1) == 1 &&
                     packs_align(x.data, x.type, x.size(1) > 1 ? x.stride(1) : 0, pack) &&
                     packs_align(weights.data, x.type, weights.stride(2), pack);
   if (fits) (x.type == DType::f16 ? launch<Half> : launch<BFloat16>)(queue, matmul, views);

@@ -17,6 +17,8 @@ using namespace std::chrono_literals;
 constexpr int trays_per_replica = 4;
 // With more rows, two groups do better: one is copied and answered while the other is computed.
 constexpr std::int64_t most_gathered = 32;
+// Clients can be back soon only if their answers are copied soon.
+constexpr std::size_t most_gathered_bytes = 128 << 10;
 constexpr int longest_pause = 64;
 
 }  // namespace
@@ -234,7 +236,8 @@ std::optional<ServerClock::time_point> Batcher::come_back(Waiter& waiter, std::s
   crew.batches_without_lingering = std::max(crew.batches_without_lingering - 1, 0);
   std::optional<ServerClock::time_point> end;
   if (spins_ && crew.batches == 0 && crew.batches_without_lingering == 0 &&
-      (requests > 1 || queue_.rows() != 0) && rows + queue_.rows() <= most_gathered) {
+      (requests > 1 || queue_.rows() != 0) && rows + queue_.rows() <= most_gathered &&
+      waiter.tray.output_bytes(rows) <= most_gathered_bytes) {
     const ServerClock::time_point now = ServerClock::now();
     crew.awaited = stats_.accepted + requests;
     end = crew.linger_end = now + std::min<ServerClock::duration>((now - start) * 3 / 4, 100us);

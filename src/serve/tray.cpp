@@ -164,6 +164,12 @@ void Tray::scatter(std::span<const RequestPtr> requests) const {
   }
 }
 
+std::size_t Tray::output_bytes(std::int64_t rows) const {
+  std::size_t bytes = 0;
+  for (const Staging& output : outputs_) bytes += rows * output.row_bytes;
+  return bytes;
+}
+
 HostArrays Tray::make_outputs(std::int64_t rows) const {
   HostArrays arrays;
   arrays.reserve(outputs_.size());

@@ -31,6 +31,7 @@ class Tray {
   /// The sizes are the powers of two below `max_batch`, and that.
   std::int64_t size_for(std::int64_t rows) const { return programs_.lower_bound(rows)->first; }
 
+  std::size_t output_bytes(std::int64_t rows) const;
   /// Any thread may call this.
   HostArrays make_outputs(std::int64_t rows) const;
 

@@ -109,9 +109,9 @@ Tensor padded(const Worker& worker, const Array& array, DType type) {
 
 TEST_P(Products, AFewRowsOfAHalfTypeMatchTheReferenceAndKeepTheirNaNToThemselves) {
   Cases random(worker(), 3);
-  const std::vector<Sizes> shapes{{1, 8, 1},      {1, 1032, 131}, {3, 2056, 259},
-                                  {8, 40, 2111},  {9, 8, 4099},   {16, 520, 67},
-                                  {16, 24, 9000}, {17, 64, 64},   {2, 1048, 4229}};
+  const std::vector<Sizes> shapes{{1, 1024, 128},  {1, 1032, 131},  {3, 2056, 259},
+                                  {8, 1064, 150},  {9, 1024, 1075}, {16, 3080, 391},
+                                  {17, 1024, 128}, {2, 1048, 1229}};
   for (std::size_t round = 0; round < 2 * shapes.size(); ++round) {
     const DType type = round % 2 == 0 ? DType::f16 : DType::bf16;
     const auto activation = static_cast<Activation>(round % 4);

@@ -98,8 +98,8 @@ struct Options {
   Compilation compile = Compilation::background;
   /// False uses no graphs: not for recorded programs, and not for products that repeat.
   bool graphs = true;
-  /// Times cuBLASLt's algorithms for each new kind of product, and keeps the fastest. That holds up
-  /// the worker meanwhile, and the rounding may then differ from one start to the next.
+  /// Times cuBLASLt's algorithms for each new kind of product that it does, and keeps the
+  /// fastest. That holds up the worker, and the rounding may differ from one start to the next.
   bool tune_products = false;
   Limits limits{};
 

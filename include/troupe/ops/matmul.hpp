@@ -27,8 +27,8 @@ Tensor matmul(const Tensor& a, const Tensor& b, const MatmulOptions& options, co
 enum class Activation : std::uint8_t { none, relu, gelu, sigmoid };
 
 /// activation(x weightᵀ + bias), with `weight` [outputs, inputs] as in libtorch. `bias` is
-/// [outputs], or undefined. Where cuBLASLt can, this is one kernel, so it may round unlike the
-/// separate ops.
+/// [outputs], or undefined. On a GPU this is mostly one kernel, so it may round unlike the separate
+/// ops.
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
               Activation activation = Activation::none, const Into& out = {});
 

@@ -55,8 +55,6 @@ class CudaDevice final : public Device {
         blas_(options),
         compiled_(options.compile, platform.gpus[owner.gpu].properties) {
     check(cudaSetDevice(platform.gpus[owner.gpu].ordinal));
-    if (options.fuse) load_elementwise_kernels();
-    thin_products_ = kernels::has_thin_product();
     const auto gpus = static_cast<int>(platform.gpus.size());
     if (const auto sharing = static_cast<int>(divide_up(platform.workers - owner.gpu, gpus));
         options.split_sms && sharing > 1) {
@@ -64,6 +62,8 @@ class CudaDevice final : public Device {
           share_.emplace(platform.gpus[owner.gpu].ordinal, owner.worker / gpus, sharing).sm_count();
       blas_.limit_to(sm_count_);
     }
+    if (options.fuse) load_elementwise_kernels();
+    thin_products_ = kernels::has_thin_product();
     make_pool(platform.gpus[owner.gpu].ordinal);
     open_to_peers(platform, static_cast<bool>(options.make_allocator));
     if (options.make_allocator) allocator_ = options.make_allocator(owner.worker);
