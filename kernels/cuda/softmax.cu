@@ -214,7 +214,7 @@ __global__ void __launch_bounds__(max_block_threads)
     }
     if (i * step < left) write_pack(out + (i * step), narrow_pack<T>(result));
   }
-  const int owner = counts ? static_cast<int>(label) / N & (team.size - 1) : 0;
+  const int owner = counts ? (static_cast<int>(label) / N) & (team.size - 1) : 0;
   if (team.lane == owner) job.loss[row] = counts ? log(sum) - at_target : 0;
 }
 

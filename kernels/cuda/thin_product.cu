@@ -73,6 +73,15 @@ __device__ __forceinline__ const uint4* as_pack(const T* address) {
   return reinterpret_cast<const uint4*>(address);
 }
 
+// For what is read once, and so should be the first to leave the cache.
+__device__ __forceinline__ uint4 load_once(const void* address) {
+  uint4 words;
+  asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(address));
+  return words;
+}
+
 // A block makes `Tiles` tiles of the result. Its warps take turns along the rows.
 template <class T, int Tiles>
 __global__ void __launch_bounds__(block_threads, 2)
@@ -100,10 +109,8 @@ __global__ void __launch_bounds__(block_threads, 2)
       const int at = first + (step * step_length) + (thread % 4 * pack);
 #pragma unroll
       for (int tile = 0; tile < Tiles; ++tile) {
-        // Each is read once, so it should be the first to leave the cache.
         if (at < job.length && left + (tile * tile_columns) + row < job.columns)
-          w[step][tile] =
-              __ldcs(as_pack(weights + (tile * tile_columns * job.weights_stride) + at));
+          w[step][tile] = load_once(weights + (tile * tile_columns * job.weights_stride) + at);
       }
       if (at < job.length && row < job.rows) a[step] = *as_pack(upper + at);
       if (at < job.length && row + 8 < job.rows) b[step] = *as_pack(lower + at);

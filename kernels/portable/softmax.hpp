@@ -94,7 +94,7 @@ struct CrossEntropyRow {
 
   /// False for a label that is ignored, or out of range. Its row's results are 0.
   TROUPE_SHARED bool counts(Index label) const {
-    return !(options.ignores && label == options.ignored) && labels.accept(label);
+    return (!options.ignores || label != options.ignored) && labels.accept(label);
   }
 
   template <class Team>

@@ -55,8 +55,8 @@ TEST_F(Lobbies, AdmitAsManyAsTheyHaveSeatsInOrder) {
 TEST_F(Lobbies, HandOverEachRequestOnceWhileThreadsEnter) {
   constexpr std::int64_t each = 500;
   std::vector<std::jthread> threads(4);
-  for (std::size_t thread = 0; thread < threads.size(); ++thread) {
-    threads[thread] = std::jthread([this, first = static_cast<std::int64_t>(thread) * each] {
+  for (std::jthread& thread : threads) {
+    thread = std::jthread([this, first = (&thread - threads.data()) * each] {
       for (std::int64_t number = first + 1; number <= first + each; ++number) {
         while (!enter(number)) std::this_thread::yield();
       }
