@@ -137,8 +137,8 @@ void measure_expression(const Worker& worker, DType type, int inputs) {
     worker.stream().record();
   };
 
-  // Meanwhile, its kernel is compiled.
-  for (const auto warm = bench::Clock::now() + std::chrono::seconds(1);
+  // Meanwhile, its kernel is compiled, maybe after those of some shorter runs.
+  for (const auto warm = bench::Clock::now() + std::chrono::seconds(3);
        bench::Clock::now() < warm;) {
     work();
     worker.synchronize();
