@@ -12,7 +12,8 @@ namespace troupe {
 
 namespace detail {
 struct GroupState;
-}
+struct Handles;
+}  // namespace detail
 
 /// An ordered set of workers, each with a rank. A cheap, thread-safe handle.
 ///
@@ -70,6 +71,7 @@ class Group {
 
  private:
   friend class Runtime;
+  friend struct detail::Handles;
   explicit Group(std::shared_ptr<const detail::GroupState> state) : state_(std::move(state)) {}
   const detail::GroupState& state() const;
 

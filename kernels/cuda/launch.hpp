@@ -68,7 +68,7 @@ void launch_sort(Queue& queue, SortItem* items, Index count);
 /// that is listed here and has no portable kernel does not compile.
 using PortableOp = std::variant<op::SoftmaxGrad, op::LayerNorm, op::LayerNormGrad, op::CrossEntropy,
                                 op::GatherRows, op::ScatterAddRows, op::OneHot, op::ExpandFrames,
-                                op::TopK, op::Arange, op::Random, op::Combine>;
+                                op::TopK, op::Arange, op::Random, op::Combine, op::LatchFailure>;
 void launch_portable(Queue& queue, const PortableOp& op, std::span<const View> views, Flag* flag);
 
 }  // namespace troupe::detail::kernels

@@ -4,6 +4,7 @@
 #include "kernels/portable/arange.hpp"
 #include "kernels/portable/combine.hpp"
 #include "kernels/portable/indexing.hpp"
+#include "kernels/portable/latch.hpp"
 #include "kernels/portable/layer_norm.hpp"
 #include "kernels/portable/random.hpp"
 #include "kernels/portable/softmax.hpp"

@@ -20,6 +20,14 @@ struct Address {
   int worker = 0;
 };
 
+/// How much one agreement between processes covers.
+enum class Scope : std::uint8_t {
+  call,
+  /// All collectives of one run of a program, which stay between its graphs.
+  run,
+  run_in_graphs,
+};
+
 /// What the processes must agree on before any of them sends a collective to its workers.
 struct Proposal {
   /// The group and the tag. Proposals with one key match in order.
@@ -28,6 +36,10 @@ struct Proposal {
   std::string signature;
   /// Those that take part, rising.
   std::vector<int> processes;
+  /// For a run, the fields above describe its first collective, and `digest` all of them. Unless
+  /// all processes have the same, only the first is agreed on.
+  Scope scope = Scope::call;
+  std::uint64_t digest = 0;
 };
 
 struct Collective {
@@ -70,6 +82,8 @@ struct Collective {
   Kind kind = Kind::all_reduce;
   ReduceOp op = ReduceOp::sum;
   int root = 0;
+  /// False if nobody needs what its outputs held, should it fail.
+  bool keeps_outputs = true;
   /// By rank.
   std::vector<Member> members{};
   /// Their ranks in the world, rising, and their processes.

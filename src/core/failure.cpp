@@ -29,13 +29,31 @@ FailurePtr Verdict::settle() {
 
 void Verdict::fail(FailurePtr failure) {
   const std::lock_guard lock(mutex_);
-  if (open()) close(std::move(failure));
+  if (!open()) return;
+  if (!check_ && !flags_.empty()) flags_[0]->raised = 1;
+  close(std::move(failure));
+}
+
+FlagRefs Verdict::flags() {
+  const std::lock_guard lock(mutex_);
+  return flags_;
+}
+
+bool Verdict::collect_flags(std::uint64_t latch, FlagRefs& flags) {
+  const std::lock_guard lock(mutex_);
+  if (!open()) return !failure_;
+  if (std::ranges::count(latches_, latch) != 0) return true;
+  latches_.push_back(latch);
+  flags.insert(flags.end(), flags_.begin(), flags_.end());
+  return std::ranges::all_of(
+      upstream_, [&](const VerdictPtr& verdict) { return verdict->collect_flags(latch, flags); });
 }
 
 void Verdict::close(FailurePtr failure) {
   failure_ = std::move(failure);
   upstream_.clear();
   check_ = nullptr;
+  if (!failure_) flags_.clear();
   closed_.store(true, std::memory_order_release);
 }
 
@@ -61,10 +79,10 @@ bool Upstream::can_fail_only_with_job() const {
   return std::ranges::all_of(open, &Verdict::can_fail_only_with_job);
 }
 
-VerdictPtr Upstream::verdict(Verdict::Check check) const {
+VerdictPtr Upstream::verdict(Verdict::Check check, FlagRefs flags) const {
   if (!check && open.size() <= 1) return open.empty() ? nullptr : open.front();
   const bool only_with_job = !check && can_fail_only_with_job();
-  return std::make_shared<Verdict>(open, std::move(check), only_with_job);
+  return std::make_shared<Verdict>(open, std::move(check), std::move(flags), only_with_job);
 }
 
 }  // namespace troupe::detail

@@ -47,6 +47,9 @@ using FailurePtr = std::shared_ptr<Failure>;
 
 class Verdict;
 using VerdictPtr = std::shared_ptr<Verdict>;
+/// The flag is not used for anything else while one of these lives.
+using FlagRef = std::shared_ptr<Flag>;
+using FlagRefs = std::vector<FlagRef>;
 
 /// Whether a launched command's results are good. That stays open until the device has run it, if
 /// it checks indices or depends on a command that does. Any thread may use a verdict.
@@ -55,11 +58,26 @@ class Verdict {
   /// Reads the command's own flag, and describes the failure if it is raised.
   using Check = std::function<FailurePtr()>;
 
-  /// It stays open until `fail` is called.
+  /// For a command that puts its outputs' data back if its inputs turn out to have failed.
+  struct Undoing {
+    /// That failure, and any other.
+    VerdictPtr undone, other;
+  };
+
+  /// It stays open until `fail` is called, which also raises `flag`.
   Verdict() = default;
+  explicit Verdict(FlagRef flag) : flags_{std::move(flag)} {}
   explicit Verdict(FailurePtr failure) : closed_(true), failure_(std::move(failure)) {}
-  Verdict(std::vector<VerdictPtr> upstream, Check check, bool only_with_job = false)
-      : only_with_job_(only_with_job), upstream_(std::move(upstream)), check_(std::move(check)) {}
+  /// `flags` show the device what `check` will find.
+  Verdict(std::vector<VerdictPtr> upstream, Check check, FlagRefs flags, bool only_with_job)
+      : only_with_job_(only_with_job),
+        upstream_(std::move(upstream)),
+        check_(std::move(check)),
+        flags_(std::move(flags)) {}
+  explicit Verdict(const Undoing& parts) : upstream_{parts.other, parts.undone}, parts_(parts) {}
+
+  /// Both are null, unless it was made of them.
+  const Undoing& parts() const { return parts_; }
 
   /// It can fail only because the whole job of processes has.
   bool can_fail_only_with_job() const { return only_with_job_; }
@@ -74,6 +92,12 @@ class Verdict {
   /// Closes it as failed, unless it is closed already.
   void fail(FailurePtr failure);
 
+  /// Its own flags.
+  FlagRefs flags();
+  /// For `op::LatchFailure` on the storage `latch`: adds the flags of this verdict and of those
+  /// upstream, but for those that the latch has had. False if one of them has failed already.
+  bool collect_flags(std::uint64_t latch, FlagRefs& flags);
+
  private:
   void close(FailurePtr failure);
 
@@ -83,6 +107,9 @@ class Verdict {
   FailurePtr failure_;
   std::vector<VerdictPtr> upstream_;
   Check check_;
+  FlagRefs flags_;
+  std::vector<std::uint64_t> latches_;
+  const Undoing parts_{};
 };
 
 /// Whether the data that a command reads is good: a failure, or the verdicts that are still open.
@@ -98,7 +125,7 @@ struct Upstream {
   /// Whether that holds for all of the open verdicts.
   bool can_fail_only_with_job() const;
   /// The verdict of a command that runs on this data. Null if its results are known to be good.
-  VerdictPtr verdict(Verdict::Check check = {}) const;
+  VerdictPtr verdict(Verdict::Check check = {}, FlagRefs flags = {}) const;
 };
 
 }  // namespace troupe::detail

@@ -30,6 +30,12 @@ class LruCache {
     return &found->second->second;
   }
 
+  /// Calls `visit` with each key. That does not count as a use.
+  template <class Visit>
+  void for_each_key(const Visit& visit) const {
+    for (const auto& entry : entries_) visit(entry.first);
+  }
+
   /// The key must be new. If the cache was full, `on_evict` gets the value that makes way.
   template <class OnEvict>
   Value& insert(Key key, Value value, const OnEvict& on_evict) {

@@ -178,6 +178,16 @@ struct Combine {
   Outputs outputs() const { return {.count = writes}; }
 };
 
+/// An f32 scalar, the *latch*, then tensors whose data it ignores. The latch becomes 1 if work that
+/// any of them depends on has failed, and otherwise stays as it is. The worker fills in the fields.
+struct LatchFailure {
+  /// That work's flags. The list is in pinned memory.
+  const Flag* const* flags = nullptr;
+  Index count = 0;
+
+  static Outputs outputs() { return {.count = 1, .read = true}; }
+};
+
 }  // namespace troupe::detail::op
 
 namespace troupe::detail {
@@ -185,7 +195,7 @@ namespace troupe::detail {
 using Op = std::variant<op::Copy, op::Map, op::Matmul, op::Reduce, op::Softmax, op::SoftmaxGrad,
                         op::LayerNorm, op::LayerNormGrad, op::CrossEntropy, op::GatherRows,
                         op::ScatterAddRows, op::OneHot, op::ExpandFrames, op::TopK, op::Arange,
-                        op::Random, op::Combine>;
+                        op::Random, op::Combine, op::LatchFailure>;
 
 inline op::Outputs outputs_of(const Op& op) {
   return std::visit([](const auto& kind) { return kind.outputs(); }, op);

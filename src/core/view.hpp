@@ -26,6 +26,8 @@ struct View {
   Memory memory = Memory::device;
   /// The owner has lent it to another worker for one command.
   bool lent = false;
+  /// The checker leaves it out: it is the worker's scratch space, or its bytes are only set aside.
+  bool unchecked = false;
 
   template <class T>
   T* as() const {
@@ -36,6 +38,7 @@ struct View {
 };
 
 /// A word of pinned memory through which a kernel reports a bad index without stopping the device.
+/// Later kernels can read it too.
 struct Flag {
   Index raised = 0;
   Index value = 0;

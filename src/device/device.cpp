@@ -71,6 +71,7 @@ bool Device::apply_fault(DeviceCall call, DeviceStream* stream) {
 
 void Device::declare(DeviceStream& stream, std::vector<Touch> touches) {
   if (!checker_) return;
+  std::erase_if(touches, [](const Touch& touch) { return touch.view.unchecked; });
   CheckedWork work{fmt::format("{} on worker {}", label_, owner_.worker), std::move(touches)};
   if (node_ == nullptr) return checker_->enqueue(stream.number_, work);
   // A collective's node is enqueued in several steps.

@@ -153,7 +153,8 @@ class Device {
   void run(DeviceStream& stream, const op::Fused& fused, std::span<const View> views);
   /// Runs `function` on another thread, in the stream's order. It must not throw.
   void enqueue(DeviceStream& stream, std::function<void()> function);
-  /// The stream's scratch space, at least this large, until the next `run` or `end_op`.
+  /// The stream's scratch space, at least this large. It lasts until `end_op`, or until a `run` of
+  /// an op that needs some itself. Copies and element-wise ops do not.
   std::span<std::byte> scratch(DeviceStream& stream, std::size_t bytes);
   /// A `cublasHandle_t` bound to the stream, or null on the host.
   void* blas(DeviceStream& stream, int handle);

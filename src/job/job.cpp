@@ -2,7 +2,6 @@
 #include "job/job.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include <fmt/core.h>
@@ -13,6 +12,10 @@
 namespace troupe::detail {
 
 using namespace std::chrono_literals;
+
+Error in_process(const Error& error, int process) {
+  return {error.code(), fmt::format("{} (in process {})", error.what(), process)};
+}
 
 Job::Job(JobLayout& layout, std::chrono::duration<double> timeout)
     : mailbox(std::make_shared<Mailbox>(
@@ -54,21 +57,24 @@ void Job::propose(const Proposal& proposal, std::size_t most_unmatched,
   ++unanswered_;
 
   Call call{proposal.processes, std::move(then), answer_deadline()};
-  if (failure_) return answer(std::move(call), 0, failure_);
+  if (failure_) return answer(std::move(call), {.error = failure_});
   calls_.emplace(++call_count_, std::move(call));
   post(0, {.kind = Message::Kind::proposal,
            .call = call_count_,
+           .number = proposal.digest,
            .key = proposal.key,
            .text = proposal.signature,
-           .list = proposal.processes});
+           .list = proposal.processes,
+           .scope = proposal.scope});
 }
 
-void Job::answer(Call call, std::uint64_t number, std::optional<Error> refusal) {
+void Job::answer(Call call, const Message& decision) {
   auto agreement = std::make_shared<Agreement>();
-  agreement->number_ = number;
+  agreement->number_ = decision.number;
+  agreement->scope_ = decision.scope;
   agreement->processes_ = std::move(call.processes);
-  agreement->decided_ = refusal.has_value();
-  agreement->failure_ = std::move(refusal);
+  agreement->decided_ = decision.error.has_value();
+  agreement->outcome_.failure = decision.error;
   if (!agreement->decided_) agreements_.push_back(agreement);
   deferred_.emplace_back([this, agreement, then = std::move(call.then)]() mutable {
     try {
@@ -83,24 +89,19 @@ void Job::answer(Call call, std::uint64_t number, std::optional<Error> refusal) 
   work_.notify_one();
 }
 
-void Job::report(const AgreementPtr& agreement, std::optional<Error> failure,
-                 std::optional<CommunicatorId> id, std::function<void()> wake) {
+void Job::report(const AgreementPtr& agreement, Readiness readiness, std::function<void()> wake) {
   const std::lock_guard lock(mutex_);
   if (agreement->decided_) {
     // A leader may have gone to sleep just before it was.
     deferred_.push_back(std::move(wake));
     return work_.notify_one();
   }
-  if (failure)
-    failure =
-        Error(failure->code(), fmt::format("{} (in process {})", failure->what(), layout_.process));
+  if (readiness.failure) readiness.failure = in_process(*readiness.failure, layout_.process);
   agreement->wake_ = std::move(wake);
-  agreement->report_ = {
-      .kind = Message::Kind::report,
-      .number = agreement->number_,
-      .text = id ? std::string(reinterpret_cast<const char*>(id->data()), id->size()) : "",
-      .list = agreement->processes_,
-      .error = std::move(failure)};
+  agreement->report_ = {.kind = Message::Kind::report,
+                        .number = agreement->number_,
+                        .list = agreement->processes_,
+                        .readiness = std::move(readiness)};
   send_next_report();
 }
 
@@ -118,11 +119,10 @@ void Job::gather(Message report) {
   const std::uint64_t number = report.number;
   gathering.reports.emplace(report.from, std::move(report));
   if (gathering.reports.size() < gathering.processes.size()) return;
-  Message outcome{.kind = Message::Kind::outcome, .number = number};
-  for (auto& [process, each] : gathering.reports) {
-    if (!outcome.error) outcome.error = each.error;
-    if (!each.text.empty()) outcome.text = std::move(each.text);
-  }
+  Message outcome{.kind = Message::Kind::outcome,
+                  .number = number,
+                  .readiness = gathering.reports.begin()->second.readiness};
+  for (const auto& [process, each] : gathering.reports) outcome.readiness.merge(each.readiness);
   for (const int process : gathering.processes) post(process, outcome);
   gatherings_.erase(number);
 }
@@ -131,12 +131,10 @@ void Job::decide(const Message& outcome) {
   if (agreements_.empty() || agreements_.front()->number_ != outcome.number)
     return fail_locked({ErrorCode::peer, "a message came out of turn"}, true);
   Agreement& first = *agreements_.front();
-  first.failure_ = outcome.error;
-  if (outcome.text.size() == first.id_.size())
-    std::memcpy(first.id_.data(), outcome.text.data(), first.id_.size());
+  first.outcome_ = outcome.readiness;
   first.decided_ = true;
   deferred_.push_back(std::move(first.wake_));
-  if (!first.failure_) return;
+  if (!first.outcome_.failure) return;
   agreements_.pop_front();
   send_next_report();
 }
@@ -144,35 +142,39 @@ void Job::decide(const Message& outcome) {
 // The process that answers knows who is missing, so it gets the time to say so first.
 Clock::time_point Job::answer_deadline() const { return after((timeout_ * 1.25) + 100ms); }
 
-std::shared_ptr<void> Job::launched(const AgreementPtr& agreement) {
+void Job::release(const AgreementPtr& agreement) {
   const std::lock_guard lock(mutex_);
   std::erase(agreements_, agreement);
   send_next_report();
+}
+
+std::shared_ptr<void> Job::expect_end() {
   auto token = std::make_shared<char>();
+  const std::lock_guard lock(mutex_);
   in_flight_.emplace_back(token, after(timeout_));
   return token;
 }
 
 void Job::handle(Message message) {
   const auto announce = [&](std::vector<CallMatcher::Decision> decisions) {
-    for (auto& [process, call, number, refusal] : decisions)
+    for (auto& [process, call, number, refusal, scope] : decisions)
       post(process, {.kind = Message::Kind::decision,
                      .call = call,
                      .number = number,
-                     .error = std::move(refusal)});
+                     .error = std::move(refusal),
+                     .scope = scope});
   };
   if (failure_) return;
   switch (message.kind) {
     case Message::Kind::proposal:
-      return announce(matcher_.propose(
-          message.from, message.call,
-          {std::move(message.key), std::move(message.text), std::move(message.list)},
-          Clock::now()));
+      return announce(matcher_.propose(message.from, message.call,
+                                       {std::move(message.key), std::move(message.text),
+                                        std::move(message.list), message.scope, message.number},
+                                       Clock::now()));
     case Message::Kind::leaving:
       return announce(matcher_.leave(message.from));
     case Message::Kind::decision:
-      if (auto call = calls_.extract(message.call))
-        answer(std::move(call.mapped()), message.number, message.error);
+      if (auto call = calls_.extract(message.call)) answer(std::move(call.mapped()), message);
       return;
     case Message::Kind::report:
       return gather(std::move(message));
@@ -207,7 +209,11 @@ void Job::check_deadlines() {
   if (!agreements_.empty() && !agreements_.front()->decided_ &&
       now > agreements_.front()->deadline_.value_or(now))
     return lose(layout_.name(agreements_.front()->processes_[0]) + " did not reach a collective");
-  while (!in_flight_.empty() && in_flight_.front().first.expired()) in_flight_.pop_front();
+  while (!in_flight_.empty() && in_flight_.front().first.expired()) {
+    in_flight_.pop_front();
+    // The host may be far ahead of a device that is making progress.
+    if (!in_flight_.empty()) in_flight_.front().second = after(timeout_);
+  }
   if (!in_flight_.empty() && now > in_flight_.front().second)
     lose("a collective of " + layout_.name(layout_.process) + " did not finish");
 }
@@ -220,10 +226,10 @@ void Job::fail_locked(const Error& error, bool tell_others) {
   for (int other = 0; tell_others && other < layout_.process_count; ++other) {
     if (other != layout_.process) post(other, {.kind = Message::Kind::failure, .error = error});
   }
-  for (auto& [number, call] : std::exchange(calls_, {})) answer(std::move(call), 0, error);
+  for (auto& [number, call] : std::exchange(calls_, {})) answer(std::move(call), {.error = error});
   for (const AgreementPtr& agreement : std::exchange(agreements_, {})) {
     if (agreement->decided_) continue;
-    agreement->failure_ = error;
+    agreement->outcome_.failure = error;
     agreement->decided_ = true;
     if (agreement->wake_) deferred_.push_back(std::move(agreement->wake_));
   }

@@ -4,7 +4,8 @@
 // it a place in one order; only then does it enter the inboxes, so no two workers wait for each
 // other over different collectives. Then, in that order, each process reports whether its members
 // are ready, to the first of them, which tells all the outcome. So either all launch it, or all
-// skip it, and each process sends or receives four messages, however many there are.
+// skip it, and each process sends or receives four messages, however many there are. A run of a
+// program takes the same two agreements for all of its collectives together.
 #pragma once
 
 #include <atomic>
@@ -17,25 +18,30 @@
 
 namespace troupe::detail {
 
-/// One collective whose calls process 0 has matched, or refused.
+/// An error of `process`, as the others get it.
+Error in_process(const Error& error, int process);
+
+/// A collective, or a run, whose calls process 0 has matched or refused.
 class Agreement {
  public:
-  /// Every process has reported, or it has failed. The rest may be read after that.
+  /// Its place in the order, which is the same in all processes.
+  std::uint64_t number() const { return number_; }
+  Scope scope() const { return scope_; }
+  /// Every process has reported, or it has failed. The outcome may be read after that.
   bool decided() const { return decided_; }
-  const std::optional<Error>& failure() const { return failure_; }
-  const CommunicatorId& id() const { return id_; }
+  const Readiness& outcome() const { return outcome_; }
 
  private:
   friend class Job;
   std::uint64_t number_ = 0;
+  Scope scope_ = Scope::call;
   std::vector<int> processes_;
   std::optional<Message> report_;
   /// Set once the report has gone out.
   std::optional<Clock::time_point> deadline_;
   std::function<void()> wake_;
   std::atomic<bool> decided_{false};
-  std::optional<Error> failure_;
-  CommunicatorId id_{};
+  Readiness outcome_;
 };
 
 using AgreementPtr = std::shared_ptr<Agreement>;
@@ -57,11 +63,12 @@ class Job {
   void propose(const Proposal& proposal, std::size_t most_unmatched,
                std::function<void(const AgreementPtr&)> then);
   /// This process's members have arrived, or one has failed. `wake` is called once it is decided.
-  void report(const AgreementPtr& agreement, std::optional<Error> failure,
-              std::optional<CommunicatorId> id, std::function<void()> wake);
-  /// Its leaders have launched it, so the next may go. The job fails unless every copy of the
-  /// result is dropped within the time-out.
-  std::shared_ptr<void> launched(const AgreementPtr& agreement);
+  void report(const AgreementPtr& agreement, Readiness readiness, std::function<void()> wake);
+  /// Its leaders have launched all that it covers, so the next may go.
+  void release(const AgreementPtr& agreement);
+  /// For a collective that has been launched. The job fails unless the result is dropped within the
+  /// time-out, which counts from when the one before was.
+  std::shared_ptr<void> expect_end();
 
   /// The handler is called on another thread when the job fails, unless it has been dropped.
   void on_failure(const std::shared_ptr<FailureHandler>& handler);
@@ -102,7 +109,7 @@ class Job {
   // These need the mutex.
   void post(int to, Message message);
   void handle(Message message);
-  void answer(Call call, std::uint64_t number, std::optional<Error> refusal);
+  void answer(Call call, const Message& decision);
   /// Reports go out one collective at a time, in the agreed order.
   void send_next_report();
   void gather(Message report);

@@ -3,70 +3,142 @@
 
 #include <cstring>
 #include <span>
+#include <utility>
 
 namespace troupe::detail {
 
 namespace {
 
 // Change it with the format. All processes of a job must have the same.
-constexpr std::uint64_t message_version = 0x74726f7570650002;
+constexpr std::uint64_t message_version = 0x74726f7570650003;
 
 [[noreturn]] void reject_message() {
   throw Error(ErrorCode::peer, "a message is damaged, or comes from another version of troupe");
 }
 
+class Writer {
+ public:
+  template <class Number>
+  void word(Number number) {
+    const auto value = static_cast<std::uint64_t>(number);
+    raw(value);
+  }
+  template <class Value>
+  void raw(const Value& value) {
+    append(std::as_bytes(std::span(&value, 1)));
+  }
+  template <class Number>
+  void words(const std::vector<Number>& list) {
+    word(list.size());
+    for (const Number number : list) word(number);
+  }
+  void string(std::string_view text) {
+    word(text.size());
+    append(std::as_bytes(std::span(text)));
+  }
+  void error(const std::optional<Error>& error) {
+    word(error ? 1 + static_cast<int>(error->code()) : 0);
+    if (error) string(error->what());
+  }
+
+  std::vector<std::byte> take() { return std::move(bytes_); }
+
+ private:
+  void append(std::span<const std::byte> more) {
+    bytes_.resize(bytes_.size() + more.size());
+    std::ranges::copy_backward(more, bytes_.end());
+  }
+
+  std::vector<std::byte> bytes_;
+};
+
+class Reader {
+ public:
+  explicit Reader(std::span<const std::byte> bytes) : rest_(bytes) {}
+
+  template <class Number = std::uint64_t>
+  Number word() {
+    return static_cast<Number>(raw<std::uint64_t>());
+  }
+  template <class Value>
+  Value raw() {
+    Value value{};
+    std::memcpy(&value, take(sizeof(value)), sizeof(value));
+    return value;
+  }
+  template <class Number>
+  std::vector<Number> words() {
+    std::vector<Number> list;
+    for (std::uint64_t left = word(); left > 0; --left) list.push_back(word<Number>());
+    return list;
+  }
+  std::string string() {
+    const std::size_t size = word();
+    return {reinterpret_cast<const char*>(take(size)), size};
+  }
+  std::optional<Error> error() {
+    const std::uint64_t code = word();
+    if (code == 0) return std::nullopt;
+    return Error(static_cast<ErrorCode>(code - 1), string());
+  }
+  bool at_end() const { return rest_.empty(); }
+
+ private:
+  const std::byte* take(std::size_t size) {
+    if (size > rest_.size()) reject_message();
+    return std::exchange(rest_, rest_.subspan(size)).data();
+  }
+
+  std::span<const std::byte> rest_;
+};
+
 }  // namespace
 
 std::vector<std::byte> Message::encode() const {
-  std::vector<std::byte> bytes;
-  const auto append = [&](const void* data, std::size_t size) {
-    bytes.resize(bytes.size() + size);
-    std::memcpy(bytes.data() + bytes.size() - size, data, size);
-  };
-  const auto word = [&](std::uint64_t value) { append(&value, sizeof(value)); };
-  const auto string = [&](std::string_view value) {
-    word(value.size());
-    append(value.data(), value.size());
-  };
-  for (const std::uint64_t value :
-       {message_version, static_cast<std::uint64_t>(kind), static_cast<std::uint64_t>(from), call,
-        number, std::uint64_t{list.size()}})
-    word(value);
-  for (const int value : list) word(value);
-  word(error ? 1 + static_cast<std::uint64_t>(error->code()) : 0);
-  string(error ? error->what() : "");
-  string(key);
-  string(text);
-  return bytes;
+  Writer out;
+  out.word(message_version);
+  out.word(kind);
+  out.word(from);
+  out.word(call);
+  out.word(number);
+  out.string(key);
+  out.string(text);
+  out.words(list);
+  out.error(error);
+  out.word(scope);
+  out.error(readiness.failure);
+  out.word(readiness.has_open_verdicts);
+  out.words(readiness.captures);
+  out.word(readiness.may_capture);
+  out.word(readiness.ids.size());
+  for (const auto& [leaders, id] : readiness.ids) {
+    out.words(leaders);
+    out.raw(id);
+  }
+  return out.take();
 }
 
 Message Message::decode(const std::vector<std::byte>& bytes) {
-  std::span<const std::byte> rest = bytes;
-  const auto take = [&](std::size_t size) {
-    if (size > rest.size()) reject_message();
-    const std::byte* data = rest.data();
-    rest = rest.subspan(size);
-    return data;
-  };
-  const auto word = [&] {
-    std::uint64_t value = 0;
-    std::memcpy(&value, take(sizeof(value)), sizeof(value));
-    return value;
-  };
-  const auto string = [&] {
-    const std::size_t size = word();
-    return std::string(reinterpret_cast<const char*>(take(size)), size);
-  };
-  if (word() != message_version) reject_message();
-  Message message{static_cast<Kind>(word()), static_cast<int>(word()), word(), word()};
-  for (std::uint64_t left = word(); left > 0; --left)
-    message.list.push_back(static_cast<int>(word()));
-  const std::uint64_t code = word();
-  const std::string what = string();
-  if (code != 0) message.error = Error(static_cast<ErrorCode>(code - 1), what);
-  message.key = string();
-  message.text = string();
-  if (!rest.empty()) reject_message();
+  Reader in(bytes);
+  if (in.word() != message_version) reject_message();
+  Message message{in.word<Kind>(),
+                  in.word<int>(),
+                  in.word(),
+                  in.word(),
+                  in.string(),
+                  in.string(),
+                  in.words<int>(),
+                  in.error(),
+                  in.word<Scope>(),
+                  {.failure = in.error(),
+                   .has_open_verdicts = in.word<bool>(),
+                   .captures = in.words<std::uint64_t>(),
+                   .may_capture = in.word<bool>()}};
+  for (std::uint64_t left = in.word(); left > 0; --left) {
+    std::vector<int> leaders = in.words<int>();
+    message.readiness.ids.emplace(std::move(leaders), in.raw<CommunicatorId>());
+  }
+  if (!in.at_end()) reject_message();
   return message;
 }
 

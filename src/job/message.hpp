@@ -8,21 +8,24 @@
 
 #include <troupe/core/error.hpp>
 
+#include "core/collective.hpp"
+#include "job/readiness.hpp"
+
 namespace troupe::detail {
 
 struct Message {
   enum class Kind : std::uint8_t {
     hello,     ///< At the start: `number` is the round, and `text` and `list` the answer.
-    proposal,  ///< To process 0: `call`, with a `Proposal` in `key`, `text` and `list`.
-    decision,  ///< From process 0: `call` is collective `number`, unless there is an `error`.
-    report,   ///< To a collective's first process, of those in `list`: ready to launch `number`, or
-              ///< not.
-              ///< `text` may be a communicator's id.
-    outcome,  ///< From that process to each: the first `error` among the reports, and the id.
-    data,     ///< `Mailbox`, under `key`.
-    leaving,  ///< To process 0: no more calls will come.
-    goodbye,  ///< All work here has ended.
-    failure,  ///< The job is lost, for this `error`.
+    proposal,  ///< To process 0: `call`, with a `Proposal` in `key`, `text`, `list`, `scope` and
+               ///< `number`.
+    decision,  ///< From process 0: `call` is agreement `number`, of this `scope`, or has an
+               ///< `error`.
+    report,    ///< To the first of the processes in `list`: the sender's `readiness` for `number`.
+    outcome,   ///< From that process to each: the `readiness` of all.
+    data,      ///< `Mailbox`, under `key`.
+    leaving,   ///< To process 0: no more calls will come.
+    goodbye,   ///< All work here has ended.
+    failure,   ///< The job is lost, for this `error`.
   };
 
   std::vector<std::byte> encode() const;
@@ -37,6 +40,8 @@ struct Message {
   std::string text{};
   std::vector<int> list{};
   std::optional<Error> error{};
+  Scope scope = Scope::call;
+  Readiness readiness{};
 };
 
 }  // namespace troupe::detail

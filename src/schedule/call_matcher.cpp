@@ -26,9 +26,14 @@ bool CallMatcher::decide(Queues& queues, std::vector<Decision>& decisions) {
                     fmt::format("{} called {}, but {} called {}", name_(first), sample.signature,
                                 name_(process), signature));
   }
+  Scope scope = refusal ? Scope::call : sample.scope;
+  for (const auto& [process, calls] : queues) {
+    const Proposal& proposal = calls.front().proposal;
+    scope = std::min(scope, proposal.digest == sample.digest ? proposal.scope : Scope::call);
+  }
   ++matched_;
   for (auto& [process, calls] : queues) {
-    decisions.push_back({process, calls.front().number, matched_, refusal});
+    decisions.push_back({process, calls.front().number, matched_, refusal, scope});
     calls.pop_front();
   }
   std::erase_if(queues, [](const auto& entry) { return entry.second.empty(); });

@@ -26,6 +26,8 @@ class CallMatcher {
     /// The collective's place in the order, unless it is refused.
     std::uint64_t number = 0;
     std::optional<Error> refusal{};
+    /// The widest that all have proposed.
+    Scope scope = Scope::call;
   };
 
   /// `name` says which ranks a process has.

@@ -31,6 +31,17 @@ void MarkSet::add(const Footprint& where, const VerdictPtr& verdict, bool intact
        where.solid ? nullptr : std::make_shared<const Pattern>(Pattern{where.layout, where.type})});
 }
 
+void MarkSet::add_undoable(const Footprint& where, bool updates, bool had_data,
+                           const Verdict::Undoing& parts) {
+  Upstream before;
+  collect(where.range, before);
+  // The old marks describe the data that is put back. They can stay if the command fails with them.
+  const bool keeps_marks = updates || (!before.failure && before.can_fail_only_with_job());
+  if (!keeps_marks) overwrite(where);
+  add(where, parts.other, false);
+  add(where, parts.undone, keeps_marks && had_data);
+}
+
 bool MarkSet::covers(const Footprint& where, const Mark& mark) {
   if (mark.pattern) {
     return mark.pattern->type == where.type && where.layout.includes(mark.pattern->layout);

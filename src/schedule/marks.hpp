@@ -33,6 +33,10 @@ class MarkSet {
   void collect(Range range, Upstream& upstream);
   /// Marks the elements with `verdict`. `intact` says that the command never ran.
   void add(const Footprint& where, const VerdictPtr& verdict, bool intact);
+  /// For a command that replaces or `updates` the elements, but puts them back if `parts.undone`
+  /// fails. `had_data` says whether there was anything to put back.
+  void add_undoable(const Footprint& where, bool updates, bool had_data,
+                    const Verdict::Undoing& parts);
   /// The elements have been replaced. A view with gaps clears only marks on elements of its own.
   void overwrite(const Footprint& where);
   /// Returns the elements' failure, and clears marks as `overwrite` does. The commands that wrote

@@ -19,44 +19,31 @@ struct Placed {
   const Node* node;
   /// -1 unless it is a meeting, or a collective in a graph.
   int meeting;
-  bool in_graph;
 };
 
 // A member's results must depend on every member's inputs. Then a graph that has finished shows
 // that the others' have come as far as their last collective, and can take their verdicts so far.
-bool fits_in_graph(const Node& node) {
+bool may_be_captured(const Node& node) {
   using enum Collective::Kind;
   const CollectivePtr& plan = node.collective;
-  return plan && plan->is_direct() && !plan->crosses_processes() && plan->kind != reduce &&
-         plan->kind != broadcast;
+  return plan && plan->is_direct() && plan->kind != reduce && plan->kind != broadcast;
 }
 
-// A graph starts and ends as a whole. If a worker had other pieces too, a collective inside one
-// could not overlap with them, as it does on its own stream.
-bool is_one_graph_each(const Recording& recording) {
-  std::vector<std::vector<int>> group_of(recording.workers);
-  for (const Node& node : recording.nodes) {
-    if (node.in_graph()) continue;
-    if (!fits_in_graph(node)) return false;
-    const std::vector<int> group = node.workers();
-    for (const int worker : group) {
-      if (group_of[worker].empty()) group_of[worker] = group;
-      if (group_of[worker] != group) return false;
+/// Each worker's nodes, in the order in which it runs them.
+class Placement {
+ public:
+  Placement(const Recording& recording, bool collectives_in_graphs)
+      : by_worker_(recording.workers) {
+    for (const Node& node : recording.nodes) {
+      if (!node.is_meeting()) {
+        by_worker_[node.worker].push_back({&node, -1});
+      } else {
+        collectives_in_graphs ? add_to_graphs(node) : add_meeting(node);
+      }
     }
   }
-  return true;
-}
 
-class Splitter {
- public:
-  explicit Splitter(int workers) : by_worker_(workers) {}
-
-  void add(const Node& node, bool collectives_in_graphs) {
-    if (!node.is_meeting()) return by_worker_[node.worker].push_back({&node, -1, node.in_graph()});
-    collectives_in_graphs ? add_to_graphs(node) : add_meeting(node);
-  }
-
-  const std::vector<std::vector<Placed>>& by_worker() const { return by_worker_; }
+  const std::vector<Placed>& of(int worker) const { return by_worker_[worker]; }
 
  private:
   // All of a group's collectives share one meeting.
@@ -65,7 +52,7 @@ class Splitter {
     const auto meeting =
         static_cast<int>(std::ranges::find(meetings_, workers) - meetings_.begin());
     if (meeting == std::ssize(meetings_)) meetings_.push_back(workers);
-    for (const int worker : workers) by_worker_[worker].push_back({&node, meeting, true});
+    for (const int worker : workers) by_worker_[worker].push_back({&node, meeting});
   }
 
   // A collective moves up to where its operands are ready, so that it overlaps with what was
@@ -78,7 +65,7 @@ class Splitter {
         return node.kind == Node::Kind::cross_worker || earlier.meeting >= 0 ||
                conflicts(*earlier.node, node.operands);
       });
-      own.insert(blocker.base(), {&node, meeting, false});
+      own.insert(blocker.base(), {&node, meeting});
     }
   }
 
@@ -97,10 +84,12 @@ Node own_part(Node collective, int worker) {
 
 // A graph waits as a whole. So one also ends before the first op that needs a meeting's result, and
 // the ops before that overlap with the meeting.
-std::vector<Piece> cut_for_worker(int worker, std::span<const Placed> nodes) {
+std::vector<Piece> cut_for_worker(int worker, std::span<const Placed> nodes,
+                                  bool collectives_in_graphs) {
   std::vector<Piece> own;
   std::vector<Slot> awaited;
-  for (const auto& [node, meeting, in_graph] : nodes) {
+  for (const auto& [node, meeting] : nodes) {
+    const bool in_graph = meeting >= 0 ? collectives_in_graphs : node->in_graph();
     if (meeting >= 0 && !in_graph) {
       own.push_back({.nodes = {*node}, .meeting = meeting, .collective = node->collective});
       awaited.insert(awaited.end(), node->operands.begin(), node->operands.end());
@@ -120,15 +109,39 @@ std::vector<Piece> cut_for_worker(int worker, std::span<const Placed> nodes) {
 
 }  // namespace
 
+// A graph starts and ends as a whole. If a worker had other pieces too, a collective inside one
+// could not overlap with them, as it does on its own stream.
+bool fits_in_graphs(const Recording& recording) {
+  std::vector<const std::vector<int>*> leaders_of(recording.workers);
+  const std::vector<int>* across_processes = nullptr;
+  const auto is_only = [](const std::vector<int>*& known, const std::vector<int>& leaders) {
+    if (known == nullptr) known = &leaders;
+    return *known == leaders;
+  };
+  bool has_functions = false;
+  for (const Node& node : recording.nodes) {
+    has_functions = has_functions || node.function >= 0;
+    if (node.in_graph()) continue;
+    if (!may_be_captured(node)) return false;
+    const Collective& plan = *node.collective;
+    if (plan.crosses_processes() && !is_only(across_processes, plan.leaders)) return false;
+    for (const int worker : plan.workers) {
+      if (!is_only(leaders_of[worker], plan.leaders)) return false;
+    }
+  }
+  // Processes run the nodes one by one as they capture them, and a function may be called only
+  // once.
+  return across_processes == nullptr || !has_functions;
+}
+
 std::vector<std::vector<Piece>> cut_into_pieces(const Recording& recording,
                                                 bool collectives_in_graphs) {
-  const bool in_graphs = collectives_in_graphs && is_one_graph_each(recording);
-  Splitter splitter(recording.workers);
-  for (const Node& node : recording.nodes) splitter.add(node, in_graphs);
+  const bool in_graphs = collectives_in_graphs && fits_in_graphs(recording);
+  const Placement placement(recording, in_graphs);
   std::vector<std::vector<Piece>> pieces;
   pieces.reserve(recording.workers);
   for (int worker = 0; worker < recording.workers; ++worker)
-    pieces.push_back(cut_for_worker(worker, splitter.by_worker()[worker]));
+    pieces.push_back(cut_for_worker(worker, placement.of(worker), in_graphs));
   return pieces;
 }
 

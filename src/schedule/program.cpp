@@ -26,14 +26,30 @@ void merge_nodes(const Recording& recording, std::vector<std::vector<Piece>>& pi
   }
 }
 
-void find_what_precedes_collectives(Piece& piece, const Ordering& ordering) {
-  for (std::size_t last = piece.nodes.size(); last-- > 0;) {
-    if (piece.nodes[last].kind != Node::Kind::captured_collective) continue;
-    for (std::size_t node = 0; node < piece.nodes.size(); ++node)
-      piece.precedes_collectives.push_back(node <
-                                           ordering.behind[last][ordering.order[node].track]);
-    return;
+// A track's nodes finish in order, and so do the collectives.
+void find_next_collectives(Piece& piece, const Ordering& ordering) {
+  std::vector<int> collectives;
+  for (int node = 0; node < std::ssize(piece.nodes); ++node) {
+    if (piece.nodes[node].kind == Node::Kind::captured_collective) collectives.push_back(node);
   }
+  for (std::size_t node = 0; node < piece.nodes.size() && !collectives.empty(); ++node) {
+    const auto next = std::ranges::partition_point(collectives, [&](int collective) {
+      return ordering.behind[collective][ordering.order[node].track] <= node;
+    });
+    piece.next_collective.push_back(next == collectives.end() ? -1 : *next);
+  }
+}
+
+bool crosses_between_graphs(const Piece& piece) {
+  return piece.order.empty() && piece.collective && piece.collective->crosses_processes();
+}
+
+std::optional<std::vector<Slot>> operands_of(const std::vector<Piece>& pieces) {
+  if (std::ranges::none_of(pieces, crosses_between_graphs)) return std::nullopt;
+  std::vector<Node> nodes;
+  for (const Piece& piece : pieces)
+    nodes.insert(nodes.end(), piece.nodes.begin(), piece.nodes.end());
+  return summarise(nodes);
 }
 
 // Finds the edges, and where each tensor that the function made is born and used.
@@ -43,7 +59,7 @@ ArenaPlan order_pieces(const Recording& recording, int worker, std::vector<Piece
   std::size_t before = 0;
   for (Piece& piece : pieces) {
     Ordering ordering = order_nodes(piece.nodes);
-    find_what_precedes_collectives(piece, ordering);
+    find_next_collectives(piece, ordering);
     for (std::size_t i = 0; i < piece.nodes.size(); ++i) {
       for (std::size_t& count : ordering.behind[i]) count += before;
       for (const Slot& slot : piece.nodes[i].operands) {
@@ -128,6 +144,7 @@ Schedule compile(Recording recording, CompileOptions options) {
       piece.fresh = joined_ranges(std::move(piece.fresh));
       if (!piece.order.empty()) describe_graph(piece);
     }
+    schedule.operands.push_back(operands_of(own));
   }
   return schedule;
 }

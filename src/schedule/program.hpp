@@ -52,7 +52,10 @@ struct Node {
   bool in_graph() const { return kind <= Kind::captured_collective; }
   bool is_meeting() const { return kind >= Kind::cross_worker; }
   /// Its kernels' parameters differ from run to run.
-  bool varies() const { return kind == Kind::argument || draw >= 0 || index_limit >= 0; }
+  bool varies() const {
+    return kind == Kind::argument || draw >= 0 || index_limit >= 0 || is_latch();
+  }
+  bool is_latch() const { return std::holds_alternative<op::LatchFailure>(op); }
   /// Those that take part, rising.
   std::vector<int> workers() const;
 
@@ -95,8 +98,9 @@ struct Piece {
   /// The collective that it is, or the first that its graph holds. All in one graph have the same
   /// workers.
   CollectivePtr collective{};
-  /// For such a graph, by node: whether it has finished when the last collective starts.
-  std::vector<bool> precedes_collectives{};
+  /// For such a graph, by node: the first collective that starts only after it has finished, as a
+  /// node's number. -1 if there is none.
+  std::vector<int> next_collective{};
 };
 
 struct Recording {
@@ -113,12 +117,18 @@ struct Schedule {
   /// By worker.
   std::vector<std::vector<Piece>> pieces;
   std::vector<std::size_t> arena_bytes;
+  /// By worker, as `Piece::operands` for all of its pieces. Empty unless a collective between its
+  /// graphs crosses processes.
+  std::vector<std::optional<std::vector<Slot>>> operands{};
 };
 
 struct CompileOptions {
   bool fuse = true;
   bool collectives_in_graphs = true;
 };
+
+/// Whether its collectives can go into its graphs.
+bool fits_in_graphs(const Recording& recording);
 
 /// Cuts a recording into graphs, merges ops, and places the temporaries.
 Schedule compile(Recording recording, CompileOptions options);

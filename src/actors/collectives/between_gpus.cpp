@@ -22,16 +22,18 @@ Step GpuCollective::advance(Executor& executor, const Command& command) {
   const int rank = rank_of(executor);
   const Collective::Member& own = plan().members[rank];
   if (!member_of(executor.worker()).offered) {
-    if (!may_offer(executor)) return Step::needs_device;
-    if (own.leader == rank) launch_->prepare(executor, command, own.leader_rank);
+    before_offer(executor, command, rank);
     own.leader == rank ? offer_as_runner(executor) : offer_claim(executor);
-    on_offered(executor);
   }
   if (own.leader != rank)
     return follow(executor, command, plan().members[own.leader].address.worker);
   if (!everyone_offered()) return await_offers(executor, command);
   if (!may_launch()) return Step::needs_peer;
-  lead(executor, command, lane, rank);
+  const FailurePtr failure = judge_inputs(executor, command).failure;
+  const Launched launched =
+      failure ? executor.skip(command, failure) : lead(executor, command, lane, rank);
+  on_led(executor, launched);
+  conclude_for_followers(executor, rank, launched);
   return Step::done;
 }
 
@@ -41,36 +43,48 @@ void GpuCollective::abandon(Executor& executor, const FailurePtr& failure) {
   Meeting::abandon(executor, failure);
 }
 
-void GpuCollective::lead(Executor& executor, const Command& command, Lane lane, int rank) {
-  if (const FailurePtr failure = judge_inputs(executor, command).failure)
-    return conclude_for_followers(executor, rank, executor.skip(command, failure));
+void GpuCollective::before_offer(Executor& executor, const Command& command, int rank) {
+  const Collective::Member& own = plan().members[rank];
+  if (own.leader == rank) launch_->prepare(executor, command, own.leader_rank);
+}
+
+Launched GpuCollective::lead(Executor& executor, const Command& command, Lane lane, int rank) {
   // A leader that only sends may finish before the others' inputs have, and must not close their
   // verdicts.
   if (plan().kind == Collective::Kind::reduce && plan().members[plan().root].leader != rank)
     executor.claimed().upstream = {};
 
   Timeline& timeline = executor.timeline();
-  Device& device = executor.resources().device();
   Connections& connections = executor.resources().connections();
-  const Route route = plan_route(plan(), rank, borrow(executor, lane, rank));
+  const std::vector<View> views = borrow(executor, lane, rank);
+  Route route = plan_route(plan(), rank, views);
   const bool large = is_large(route);
   if (large) timeline.watch_collectives();
   timeline.order(lane, connections.last_launch());
-  const Launched launched = executor.launch_claimed(command, lane, [&](DeviceStream& stream) {
-    launch_->attempt(executor, command, [&] { run_kernels(device, stream, route.before); });
-    const auto exchange = [&](Communicator& communicator, const GiveUp& give_up) {
-      device.exchange(communicator, stream, route.exchanges, give_up);
-    };
-    launch_->together(executor, command, plan().members[rank].leader_rank, std::ref(exchange));
-    if (FailurePtr failure = launch_->failure())
-      return std::make_shared<Verdict>(std::move(failure));
-    run_kernels(device, stream, route.after);
-    return verdict_for(executor);
+  Launched launched = executor.launch_claimed(command, lane, [&](DeviceStream& stream) {
+    return enqueue({executor, command, stream, rank, views}, route);
   });
   connections.set_last_launch(launched.end);
   if (large) timeline.watch_collectives();
-  on_led(executor, launched);
-  conclude_for_followers(executor, rank, launched);
+  return launched;
+}
+
+void GpuCollective::exchange(const Leader& own, const Route& route) {
+  Device& device = own.executor.resources().device();
+  launch_->attempt(own.executor, own.command,
+                   [&] { run_kernels(device, own.stream, route.before); });
+  const auto work = [&](Communicator& communicator, const GiveUp& give_up) {
+    device.exchange(communicator, own.stream, route.exchanges, give_up);
+  };
+  launch_->together(own.executor, own.command, plan().members[own.rank].leader_rank,
+                    std::ref(work));
+}
+
+VerdictPtr GpuCollective::enqueue(const Leader& own, Route& route) {
+  exchange(own, route);
+  if (FailurePtr failure = launch_->failure()) return std::make_shared<Verdict>(std::move(failure));
+  run_kernels(own.executor.resources().device(), own.stream, route.after);
+  return own.executor.claimed().upstream.verdict(launch_->check_for(own.executor));
 }
 
 }  // namespace troupe::detail

@@ -1,29 +1,40 @@
-// How the API sends a collective.
+// How the API sends a collective, or a run of a program that may hold some.
 #pragma once
 
-#include <functional>
-#include <span>
+#include <memory>
+#include <vector>
 
+#include "actors/commands/run.hpp"
 #include "actors/shared/shared_state.hpp"
-#include "actors/shared/task.hpp"
-#include "core/collective.hpp"
 
 namespace troupe::detail {
 
 /// For a collective within this process. The command's operands are as the plan says, and it goes
 /// to all of the plan's workers.
 TaskPtr make_collective(CollectivePtr plan);
-
-struct Piece;
-struct RunContext;
-
-/// For a graph that holds collectives, as the task of each of its workers' pieces in one run.
-/// `piece` is any one of those.
+/// The task of one of a program's meetings within this process, for one run.
+TaskPtr make_meeting(const Piece& piece, const RunContext& run);
+/// The same for a graph that holds collectives. `piece` is that of any one of its workers.
 TaskPtr make_graph_meeting(const Piece& piece, const RunContext& run);
 
-/// For a collective across processes. Once they have agreed on it, the command goes to `workers`,
-/// with the task that `wrap` makes of the collective's. With `wait`, it blocks until then.
-void send_when_agreed(SharedState& shared, const CollectivePtr& plan, std::vector<int> workers,
-                      Command command, std::function<TaskPtr(TaskPtr)> wrap, bool wait = true);
+/// For a collective across processes. Once they have agreed on it, the command goes to the plan's
+/// workers, and `kept` is dropped. With `wait`, it blocks until then.
+void send_when_agreed(SharedState& shared, const CollectivePtr& plan, Command command,
+                      std::shared_ptr<const void> kept, bool wait);
+
+/// A program that has collectives across processes.
+struct CrossingProgram {
+  /// Its collectives run between its graphs, and so can also match those of other calls.
+  std::shared_ptr<const CompiledProgram> between_graphs;
+  /// Null if they do not fit in its graphs.
+  std::shared_ptr<const CompiledProgram> in_graphs;
+  Proposal proposal;
+};
+CrossingProgram make_crossing_program(std::shared_ptr<const CompiledProgram> between_graphs,
+                                      std::shared_ptr<const CompiledProgram> in_graphs);
+
+/// Blocks until the processes have agreed on all of the run's collectives, and it has been sent.
+void send_when_agreed(SharedState& shared, const CrossingProgram& program, RunArguments arguments,
+                      const std::vector<int>& workers, Command command);
 
 }  // namespace troupe::detail

@@ -20,8 +20,7 @@ const Upstream& CollectiveMeeting::judge_inputs(Executor& executor, const Comman
       executor.shared().spin().pause();
       continue;
     }
-    upstream_ = joint_upstream();
-    if (!upstream_.failure) upstream_.failure = refusal(executor, command);
+    upstream_ = judgement(command);
     judged_ = true;
   }
   return executor.claimed().upstream = upstream_;

@@ -22,8 +22,8 @@ class CollectiveMeeting : public Meeting {
   /// Puts into the claim whether all members' inputs are good. Every member gets the same answer,
   /// even if a verdict closes meanwhile.
   const Upstream& judge_inputs(Executor& executor, const Command& command);
-  /// Why the collective may not run, although this process's inputs are good.
-  virtual FailurePtr refusal(Executor& /*executor*/, const Command& /*command*/) { return nullptr; }
+  /// That answer. It is asked for once.
+  virtual Upstream judgement(const Command& /*command*/) { return joint_upstream(); }
 
   /// Makes the lane wait for the other members on the GPU of `leader`, and returns the operands of
   /// all that are on it.

@@ -35,9 +35,7 @@ void JointLaunch::together(Executor& executor, const Command& command, int leade
   const bool proceeds = proceeds_;
   if (proceeds) run(executor, command, leader_rank, work);
   pass([&] {
-    if (!proceeds) return;
-    shared.gate().open();
-    on_launched(executor);
+    if (proceeds) shared.gate().open();
   });
   if (proceeds && broken_) on_broken(executor);
 }

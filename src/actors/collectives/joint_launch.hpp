@@ -50,7 +50,6 @@ class JointLaunch {
 
  protected:
   const Collective& plan() const { return plan_; }
-  const std::optional<CommunicatorId>& own_id() const { return id_; }
 
   virtual CommunicatorId id() const { return id_.value_or(CommunicatorId{}); }
   /// The exception being handled, as a failure.
@@ -60,8 +59,7 @@ class JointLaunch {
   /// A leader has waited for `Options::peer_timeout`.
   virtual void on_time_out(SharedState& shared, const std::string& what);
   virtual void on_connected(Executor& /*executor*/, Connection& /*connection*/) {}
-  /// On the last leader to return from `work`.
-  virtual void on_launched(Executor& /*executor*/) {}
+
   /// On each leader, after `work` has thrown on one.
   virtual void on_broken(Executor& executor) {
     executor.resources().connections().drop(plan_.leaders);

@@ -48,15 +48,14 @@ GraphRun::GraphRun(Executor& executor, const RunContext& run, std::size_t index)
       arguments_(run.arguments),
       index_(index),
       piece_(program_.schedule.pieces[executor.worker()][index]),
-      flags_(piece_.varying.size()),
-      late_failure_(program_.functions.empty() ? nullptr : std::make_shared<Verdict>()) {}
+      flags_(piece_.varying.size()) {}
 
 GraphRun::Key GraphRun::addresses() const {
   Key key;
-  key.reserve(piece_.addressed.size());
+  key.addresses.reserve(piece_.addressed.size());
   for (const int number : piece_.addressed) {
     const Binding& binding = arguments_.bindings[number];
-    key.push_back(resources_.buffers()[binding.buffer.id].block.data + binding.shift);
+    key.addresses.push_back(resources_.buffers()[binding.buffer.id].block.data + binding.shift);
   }
   return key;
 }
@@ -65,26 +64,36 @@ VerdictPtr GraphRun::make_verdict(const Upstream& upstream, const std::function<
                                   Verdict::Check extra) {
   Flags& flags = resources_.flags();
   std::vector<Verdict::Check> checks;
-  const auto has_flag = [&](std::size_t i) {
-    return piece_.nodes[piece_.varying[i]].index_limit >= 0 && chosen(piece_.varying[i]);
-  };
+  FlagRefs taken;
   for (std::size_t i = 0; i < flags_.size(); ++i) {
-    if (!has_flag(i)) continue;
     const Node& node = piece_.nodes[piece_.varying[i]];
-    flags_[i] = flags.take();
+    if (node.index_limit < 0 || !chosen(piece_.varying[i])) continue;
+    flags_[i] = taken.emplace_back(flags.take());
     checks.push_back(flags.check_of(flags_[i], node.name, node.index_limit));
   }
-  if (late_failure_) checks.emplace_back([late = late_failure_] { return late->failure(); });
+  if (!program_.functions.empty()) {
+    if (!late_failure_) late_failure_ = std::make_shared<Verdict>(flags.take());
+    checks.emplace_back([late = late_failure_] { return late->failure(); });
+    taken.push_back(late_failure_->flags().at(0));
+  }
   if (extra) checks.push_back(std::move(extra));
   if (checks.empty()) return upstream.verdict();
-  VerdictPtr verdict = upstream.verdict([checks = std::move(checks)]() -> FailurePtr {
+  const auto first_failure = [checks = std::move(checks)]() -> FailurePtr {
     for (const Verdict::Check& check : checks) {
       if (FailurePtr failure = check()) return failure;
     }
     return nullptr;
-  });
+  };
+  return upstream.verdict(first_failure, std::move(taken));
+}
+
+VerdictPtr GraphRun::prepare_latches(VerdictPtr verdict, const FlagRefs& extra) {
   for (std::size_t i = 0; i < flags_.size(); ++i) {
-    if (has_flag(i)) flags.give_back(flags_[i], verdict);
+    const Node& node = piece_.nodes[piece_.varying[i]];
+    if (!node.is_latch()) continue;
+    latches_.resize(flags_.size());
+    const BufferId latch = resolve(node.operands[0], arguments_.bindings).buffer.id;
+    latches_[i] = resources_.flags().latch_op(latch, verdict, extra);
   }
   return verdict;
 }
@@ -97,6 +106,14 @@ GraphRun::Kept& GraphRun::kept() const {
 }
 
 GraphRun::Variant* GraphRun::find(const Key& key) { return kept().variants.find(key); }
+std::vector<std::uint64_t> GraphRun::captures_for(const Key& key) const {
+  std::vector<std::uint64_t> captures;
+  kept().variants.for_each_key([&](const Key& known) {
+    if (known.addresses == key.addresses) captures.push_back(known.capture);
+  });
+  return captures;
+}
+
 bool GraphRun::may_capture() const { return kept().failed_captures < max_failed_captures; }
 
 void GraphRun::update(Variant& variant) {
@@ -149,11 +166,11 @@ void GraphRun::enqueue_node(std::size_t number, DeviceStream& stream,
                       node.blas_handle, {}, host_functions, late_failure_)
         .call();
   }
-  Flag* flag = nullptr;
-  if (node.varies())
-    flag = flags_[std::ranges::lower_bound(piece_.varying, static_cast<int>(number)) -
-                  piece_.varying.begin()];
-  resources_.device().run(stream, arguments_.op_of(node), views_, {node.blas_handle, flag});
+  if (!node.varies()) return resources_.device().run(stream, node.op, views_, {node.blas_handle});
+  const auto at =
+      std::ranges::lower_bound(piece_.varying, static_cast<int>(number)) - piece_.varying.begin();
+  resources_.device().run(stream, node.is_latch() ? latches_[at] : arguments_.op_of(node), views_,
+                          {node.blas_handle, flags_[at].get()});
 }
 
 // One kernel, whether it copies or fills.
@@ -182,8 +199,8 @@ Step run_graph(Executor& executor, const Command& command, const RunContext& run
   return executor.launch(command, [&](DeviceStream& stream) {
     GraphRun graph(executor, run, piece);
     const std::vector<Node>& nodes = graph.piece().nodes;
-    VerdictPtr verdict =
-        graph.make_verdict(executor.claimed().upstream, [](int /*node*/) { return true; });
+    VerdictPtr verdict = graph.prepare_latches(
+        graph.make_verdict(executor.claimed().upstream, [](int /*node*/) { return true; }));
     // A lone kernel starts sooner without a graph.
     const bool lone = nodes.size() == 1 && nodes[0].function < 0;
     GraphRun::Variant* variant = executor.shared().options().graphs && !lone

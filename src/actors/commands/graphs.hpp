@@ -10,8 +10,14 @@ namespace troupe::detail {
 /// of addresses captures a graph, and later ones update the few nodes that vary.
 class GraphRun {
  public:
-  /// The addresses that a graph holds, and whatever else it depends on.
-  using Key = std::vector<const void*>;
+  struct Key {
+    /// Those that a graph holds, and those of whatever else it depends on.
+    std::vector<const void*> addresses;
+    /// The number that several processes know a capture by.
+    std::uint64_t capture = 0;
+
+    auto operator<=>(const Key&) const = default;
+  };
   /// A piece's graph for one key.
   struct Variant {
     /// Set if it holds collectives. It must outlive the graph.
@@ -30,9 +36,14 @@ class GraphRun {
   /// enqueued.
   VerdictPtr make_verdict(const Upstream& upstream, const std::function<bool(int node)>& chosen,
                           Verdict::Check extra = {});
+  /// Call it with the verdict of the whole run, before any node is enqueued. Returns the verdict to
+  /// use in its place. The graph's latches also read `extra`.
+  VerdictPtr prepare_latches(VerdictPtr verdict, const FlagRefs& extra = {});
 
   /// Null if there is none.
   Variant* find(const Key& key);
+  /// The numbers of the graphs that it has for these addresses.
+  std::vector<std::uint64_t> captures_for(const Key& key) const;
   /// Gives a graph that was found this run's arguments, flags and random counters.
   void update(Variant& variant);
   /// False once capturing has failed too often.
@@ -59,8 +70,9 @@ class GraphRun {
   const RunArguments& arguments_;
   std::size_t index_;
   const Piece& piece_;
-  /// For each node that varies.
-  std::vector<Flag*> flags_;
+  /// For each node that varies: the flag that it raises, or those that it reads.
+  FlagRefs flags_;
+  std::vector<op::LatchFailure> latches_;
   /// Fails if a function that a captured `launch` has enqueued throws.
   VerdictPtr late_failure_;
   std::vector<View> views_;

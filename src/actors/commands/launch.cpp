@@ -20,7 +20,8 @@ class Launch final : public Task {
       LaunchSite site{executor, *work_, stream, claim.views, command.blas_handle, generator_};
       site.call();
       if (!site.late_failure()) return claim.upstream.verdict();
-      return claim.upstream.verdict([late = site.late_failure()] { return late->failure(); });
+      return claim.upstream.verdict([late = site.late_failure()] { return late->failure(); },
+                                    site.late_failure()->flags());
     });
   }
 
@@ -92,7 +93,8 @@ void LaunchSite::enqueue(std::function<void()> function) {
   if (host_functions_ != nullptr) {
     host_functions_->push_back(errors);
   } else {
-    if (!late_failure_) late_failure_ = std::make_shared<Verdict>();
+    if (!late_failure_)
+      late_failure_ = std::make_shared<Verdict>(executor_.resources().flags().take());
     errors->expect(late_failure_);
   }
   executor_.resources().device().enqueue(

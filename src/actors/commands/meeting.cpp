@@ -8,8 +8,8 @@
 
 namespace troupe::detail {
 
-Meeting::Member& Meeting::member_of(int worker) {
-  return members_[std::ranges::lower_bound(workers_, worker) - workers_.begin()];
+std::size_t Meeting::place_of(int worker) const {
+  return std::ranges::lower_bound(workers_, worker) - workers_.begin();
 }
 
 void Meeting::offer_claim(Executor& executor) {

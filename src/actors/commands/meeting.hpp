@@ -47,7 +47,9 @@ class Meeting : public Task {
       : workers_(std::move(workers)), members_(workers_.size()) {}
 
   const std::vector<int>& workers() const { return workers_; }
-  Member& member_of(int worker);
+  /// Among `workers`.
+  std::size_t place_of(int worker) const;
+  Member& member_of(int worker) { return members_[place_of(worker)]; }
   /// Offers the claimed operands, unless it has already.
   void offer_claim(Executor& executor);
   /// The same for the member that runs the work, whose buffers nobody else uses.

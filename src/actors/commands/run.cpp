@@ -27,21 +27,34 @@ Run::Run(std::shared_ptr<const CompiledProgram> program, RunArguments arguments,
          TaskPtr (*make_meeting)(const Piece&, const RunContext&))
     : context_{std::move(program), std::move(arguments)},
       cursors_(context_.program->schedule.pieces.size()) {
-  for (const Piece* piece : context_.program->meetings)
-    meetings_.push_back(make_meeting(*piece, context_));
+  for (const Piece* piece : context_.program->meetings) {
+    const bool crosses = piece->collective && piece->collective->crosses_processes();
+    meetings_.push_back(crosses ? nullptr : make_meeting(*piece, context_));
+  }
 }
 
-TaskPtr Run::next_part(TaskPtr crossing) {
+TaskPtr Run::next_part() {
   const std::vector<int>& crossings = context_.program->crossings;
-  if (crossing) meetings_[crossings[parts_++]] = std::move(crossing);
-  const int until =
-      parts_ < crossings.size() ? crossings[parts_] : static_cast<int>(meetings_.size());
+  const int until = crossings_added_ < crossings.size() ? crossings[crossings_added_]
+                                                        : static_cast<int>(meetings_.size());
   return std::make_shared<Part>(shared_from_this(), until);
+}
+
+const std::vector<Slot>* Run::opening_operands(int worker) const {
+  const auto& operands = context_.program->schedule.operands[worker];
+  return opening_ && !cursors_[worker].has_opened && operands ? &*operands : nullptr;
 }
 
 Step Run::advance(Executor& executor, const Command& run, int until) {
   const std::vector<Piece>& pieces = context_.program->schedule.pieces[executor.worker()];
   Cursor& cursor = cursors_[executor.worker()];
+  if (const std::vector<Slot>* operands = opening_operands(executor.worker())) {
+    if (!cursor.command) cursor.command = command_on(run, *operands);
+    if (const Step step = opening_->advance(executor, *cursor.command); step != Step::done)
+      return step;
+    executor.end_command();
+    cursor = {.has_opened = true};
+  }
   for (; cursor.piece < pieces.size() && pieces[cursor.piece].meeting < until; ++cursor.piece) {
     executor.shared().health(executor.worker()).throw_if_failed();
     if (!cursor.command) cursor.command = begin(executor, run, cursor.piece);
@@ -57,10 +70,24 @@ Step Run::advance(Executor& executor, const Command& run, int until) {
 
 void Run::abandon(Executor& executor, const FailurePtr& failure, int until) {
   const std::vector<Piece>& pieces = context_.program->schedule.pieces[executor.worker()];
+  if (opening_operands(executor.worker()) != nullptr) opening_->abandon(executor, failure);
   for (std::size_t& at = cursors_[executor.worker()].piece;
        at < pieces.size() && pieces[at].meeting < until; ++at) {
     if (pieces[at].meeting >= 0) meetings_[pieces[at].meeting]->abandon(executor, failure);
   }
+}
+
+std::unique_ptr<Command> Run::command_on(const Command& run, std::span<const Slot> slots) const {
+  auto command = std::make_unique<Command>();
+  command->name = run.name;
+  command->stream = run.stream;
+  for (const Slot& slot : slots) {
+    if (slot.binding != Slot::fixed && context_.arguments.bindings[slot.binding].is_number)
+      continue;
+    const Operand operand = resolve(slot, context_.arguments.bindings);
+    command->operands.push_back(operand.buffer, operand.type, operand.access, operand.layout);
+  }
+  return command;
 }
 
 std::unique_ptr<Command> Run::begin(Executor& executor, const Command& run,
@@ -72,16 +99,9 @@ std::unique_ptr<Command> Run::begin(Executor& executor, const Command& run,
         {operand.layout, operand.type});
   }
 
-  auto command = std::make_unique<Command>();
-  command->name = run.name;
-  command->stream = run.stream;
   const Node& node = piece.nodes[0];
-  for (const Slot& slot : node.in_graph() ? piece.operands : node.operands) {
-    if (slot.binding != Slot::fixed && context_.arguments.bindings[slot.binding].is_number)
-      continue;
-    const Operand operand = resolve(slot, context_.arguments.bindings);
-    command->operands.push_back(operand.buffer, operand.type, operand.access, operand.layout);
-  }
+  std::unique_ptr<Command> command =
+      command_on(run, node.in_graph() ? piece.operands : node.operands);
   if (node.in_graph()) {
     command->operands.push_back(context_.program->tokens[executor.worker()], DType::u8,
                                 Access::write, Layout::row_major({}, static_cast<Index>(index)));

@@ -39,36 +39,48 @@ struct RunContext {
 /// One run of a program. Its command must name every storage that the run uses, so that none is
 /// dropped early, and go to every worker that has pieces.
 ///
-/// A collective across processes may enter the inboxes only once they have agreed on it, so a run
-/// is sent in parts: the first, and then one that starts with each of the program's `crossings`.
+/// A collective across processes may enter the inboxes only once they have agreed on it. So a run
+/// is sent in parts, each of which ends before the first of the program's `crossings` that has no
+/// task.
 class Run : public std::enable_shared_from_this<Run> {
  public:
-  /// `make_meeting` gives the task of one of the program's meetings, or null for a crossing.
+  /// `make_meeting` gives the task of each of the program's meetings but the crossings.
   Run(std::shared_ptr<const CompiledProgram> program, RunArguments arguments,
       TaskPtr (*make_meeting)(const Piece&, const RunContext&));
 
-  /// The task of the next part. `crossing` is the collective that it starts with, or null for the
-  /// first part.
-  TaskPtr next_part(TaskPtr crossing);
+  const RunContext& context() const { return context_; }
+  /// Each worker that has `Schedule::operands` starts with this task, on those.
+  void open_with(TaskPtr task) { opening_ = std::move(task); }
+  /// Gives the next crossing its task.
+  void add_crossing(TaskPtr task) {
+    meetings_[context_.program->crossings[crossings_added_++]] = std::move(task);
+  }
+  std::size_t crossings_added() const { return crossings_added_; }
+  TaskPtr next_part();
 
  private:
   class Part;
   struct Cursor {
+    bool has_opened = false;
     std::size_t piece = 0;
-    std::unique_ptr<Command> command;
+    std::unique_ptr<Command> command{};
   };
 
+  /// Null unless the worker has yet to run the opening task.
+  const std::vector<Slot>* opening_operands(int worker) const;
   /// These take this worker's pieces that come before meeting number `until`.
   Step advance(Executor& executor, const Command& run, int until);
   void abandon(Executor& executor, const FailurePtr& failure, int until);
+  std::unique_ptr<Command> command_on(const Command& run, std::span<const Slot> slots) const;
   /// Makes the command for one of this worker's pieces.
   std::unique_ptr<Command> begin(Executor& executor, const Command& run, std::size_t index) const;
 
   RunContext context_;
+  TaskPtr opening_;
   std::vector<TaskPtr> meetings_;
   /// By worker.
   std::vector<Cursor> cursors_;
-  std::size_t parts_ = 0;
+  std::size_t crossings_added_ = 0;
 };
 
 }  // namespace troupe::detail

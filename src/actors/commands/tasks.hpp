@@ -24,6 +24,8 @@ TaskPtr make_fence(std::optional<int> stream, SignalPtr signal);
 /// One operand. Calls `function`, if any, with its address once the work on it has finished. Fails
 /// if that work has failed.
 TaskPtr make_host_access(std::function<void(std::byte*)> function, SignalPtr signal);
+/// One operand. Holds up the worker until it is known whether the work on it has failed.
+TaskPtr make_verdict_wait();
 /// One operand. Removes its failure marks, and calls `function` with what they said.
 TaskPtr make_clear_error(std::function<void(const Error*, bool intact)> function, SignalPtr signal);
 

@@ -70,6 +70,16 @@ TaskPtr make_host_access(std::function<void(std::byte*)> function, SignalPtr sig
   });
 }
 
+TaskPtr make_verdict_wait() {
+  return answered(nullptr,
+                  [](Executor& executor, const Command& command, const SignalPtr& /*none*/) {
+                    if (!executor.claim(command, executor.timeline().lane_of(command.stream)))
+                      return false;
+                    Upstream& upstream = executor.claimed().upstream;
+                    return upstream.resolve() || upstream.can_fail_only_with_job();
+                  });
+}
+
 TaskPtr make_clear_error(std::function<void(const Error*, bool)> function, SignalPtr signal) {
   return answered(
       std::move(signal), [function = std::move(function)](

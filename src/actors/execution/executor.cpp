@@ -2,6 +2,7 @@
 #include "actors/execution/executor.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include <fmt/core.h>
 
@@ -32,7 +33,7 @@ bool Executor::has_room(Lane lane) const {
          !resources_.buffers().congested();
 }
 
-bool Executor::claim(const Command& command, Lane lane) {
+bool Executor::claim(const Command& command, Lane lane, bool despite_failure) {
   if (has_claim_) return true;
   if (!has_room(lane) || (awaits_memory_ && !timeline().idle())) return false;
 
@@ -50,7 +51,8 @@ bool Executor::claim(const Command& command, Lane lane) {
   }
 
   claim_.views.resize(claim_.operands.size());
-  for (std::size_t i = 0; i < claim_.operands.size() && !claim_.upstream.failure; ++i) {
+  for (std::size_t i = 0;
+       i < claim_.operands.size() && (despite_failure || !claim_.upstream.failure); ++i) {
     const Operand& operand = claim_.operands[i];
     Buffer* buffer = claim_.buffers[i];
     if (buffer == nullptr) continue;
@@ -74,11 +76,17 @@ bool Executor::claim(const Command& command, Lane lane) {
 
 VerdictPtr Executor::run_op(const Command& command, DeviceStream& stream) {
   Flags& flags = resources_.flags();
-  Flag* flag = command.index_limit >= 0 ? flags.take() : nullptr;
-  VerdictPtr verdict = claim_.upstream.verdict(
-      flag != nullptr ? flags.check_of(flag, command.name, command.index_limit) : nullptr);
-  if (flag != nullptr) flags.give_back(flag, verdict);
-  resources_.device().run(stream, command.op, claim_.views, {command.blas_handle, flag});
+  if (std::holds_alternative<op::LatchFailure>(command.op)) {
+    VerdictPtr verdict = claim_.upstream.verdict();
+    resources_.device().run(stream, flags.latch_op(claim_.operands[0].buffer.id, verdict),
+                            claim_.views);
+    return verdict;
+  }
+  const FlagRef flag = command.index_limit >= 0 ? flags.take() : nullptr;
+  VerdictPtr verdict = flag ? claim_.upstream.verdict(
+                                  flags.check_of(flag, command.name, command.index_limit), {flag})
+                            : claim_.upstream.verdict();
+  resources_.device().run(stream, command.op, claim_.views, {command.blas_handle, flag.get()});
   return verdict;
 }
 
@@ -114,11 +122,14 @@ void Executor::commit_operand(std::size_t index, Point end, const VerdictPtr& ve
   if (buffer == nullptr) return;
   const bool writes = operand.access != Access::read;
   buffer->accesses.add(operand.range(), writes, end);
-  buffer->written = buffer->written || writes;
+  const bool had_data = std::exchange(buffer->written, buffer->written || writes);
   if (writes) buffer->last_write = end;
   if (!writes || (!verdict && buffer->marks.empty())) return;
-  // What an update read is part of its verdict, so it replaces the old marks too.
   const Footprint where(operand.layout, operand.type);
+  if (verdict && verdict->parts().undone)
+    return buffer->marks.add_undoable(where, operand.access == Access::update, had_data,
+                                      verdict->parts());
+  // What an update read is part of its verdict, so it replaces the old marks too.
   buffer->marks.overwrite(where);
   if (verdict) buffer->marks.add(where, verdict, false);
 }

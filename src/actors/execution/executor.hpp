@@ -71,7 +71,8 @@ class Executor {
   bool has_room(Lane lane) const;
   /// Allocates this worker's operands, and finds their hazards and marks. False if that must wait
   /// for the device. Once it has succeeded, it does nothing for the rest of the command.
-  bool claim(const Command& command, Lane lane);
+  /// `despite_failure` is for a command that needs its operands even if an input has failed.
+  bool claim(const Command& command, Lane lane, bool despite_failure = false);
   Claim& claimed() { return claim_; }
   /// Marks the outputs as failed, and leaves their data alone.
   Launched skip(const Command& command, const FailurePtr& failure);

@@ -1,15 +1,19 @@
 // Hands out flags from pages of pinned memory.
 #include "actors/execution/flags.hpp"
 
+#include <algorithm>
+#include <bit>
 #include <new>
+#include <utility>
 
 #include <fmt/core.h>
 
 namespace troupe::detail {
 namespace {
 
-// More than the default limit of commands in flight, so a steady loop needs only the first page.
-constexpr std::size_t flags_per_page = 1024;
+// Several times the default limit of commands in flight, so a steady loop needs only the first
+// page.
+constexpr std::size_t flags_per_page = 8192;
 
 }  // namespace
 
@@ -20,31 +24,39 @@ Flags::~Flags() {
   }
 }
 
-Flag* Flags::take() {
-  if (free_.empty()) {
-    std::erase_if(lent_, [&](const auto& loan) {
-      const VerdictPtr reader = loan.second.lock();
-      if (reader && reader->open()) return false;
-      free_.push_back(loan.first);
-      return true;
-    });
-  }
-  if (free_.empty()) {
-    const Block page = device_.allocate(flags_per_page * sizeof(Flag), Memory::pinned,
-                                        timeline_.stream(timeline_.lane_of(0)));
-    if (page.data == nullptr) throw std::bad_alloc();
-    pages_.push_back(page);
-    for (std::size_t i = 0; i < flags_per_page; ++i) {
-      free_.push_back(reinterpret_cast<Flag*>(page.data) + i);
-    }
-  }
-  Flag* flag = new (free_.back()) Flag{};
-  free_.pop_back();
-  return flag;
+Flag* Flags::take_free(std::size_t count) {
+  const std::lock_guard lock(free_->mutex);
+  std::vector<Flag*>& free = free_->by_count[count];
+  if (free.empty()) return nullptr;
+  Flag* flags = free.back();
+  free.pop_back();
+  return flags;
 }
 
-Verdict::Check Flags::check_of(const Flag* flag, const char* name, Index limit) const {
-  return [flag, &shared = shared_, name, worker = device_.owner().worker, limit]() -> FailurePtr {
+FlagRef Flags::take(std::size_t count) {
+  count = std::bit_ceil(count);
+  Flag* flags = take_free(count);
+  if (flags == nullptr) {
+    if (unused_.size() < count) {
+      const std::size_t size = std::max(count, flags_per_page);
+      const Block page = device_.allocate(size * sizeof(Flag), Memory::pinned,
+                                          timeline_.stream(timeline_.lane_of(0)));
+      if (page.data == nullptr) throw std::bad_alloc();
+      pages_.push_back(page);
+      unused_ = {reinterpret_cast<Flag*>(page.data), size};
+    }
+    flags = std::exchange(unused_, unused_.subspan(count)).data();
+  }
+  std::uninitialized_fill_n(flags, count, Flag{});
+  return {flags, [free = free_, count](Flag* returned) {
+            const std::lock_guard lock(free->mutex);
+            free->by_count[count].push_back(returned);
+          }};
+}
+
+Verdict::Check Flags::check_of(FlagRef flag, const char* name, Index limit) const {
+  return [flag = std::move(flag), &shared = shared_, name, worker = device_.owner().worker,
+          limit]() -> FailurePtr {
     if (flag->raised == 0) return nullptr;
     return shared.make_failure(
         {ErrorCode::bad_index, fmt::format("{} on worker {}: index {} is outside [0, {})", name,
@@ -52,6 +64,18 @@ Verdict::Check Flags::check_of(const Flag* flag, const char* name, Index limit) 
   };
 }
 
-void Flags::give_back(Flag* flag, const VerdictPtr& reader) { lent_.emplace_back(flag, reader); }
+op::LatchFailure Flags::latch_op(BufferId latch, VerdictPtr& verdict, FlagRefs flags) {
+  if (verdict && !verdict->collect_flags(latch, flags)) flags.emplace_back(take())->raised = 1;
+  if (flags.empty()) return {};
+  static_assert(sizeof(Flag) == 2 * sizeof(void*));
+  const FlagRef room = take((flags.size() + 1) / 2);
+  auto** list = reinterpret_cast<const Flag**>(room.get());
+  std::ranges::transform(flags, list, &FlagRef::get);
+  const op::LatchFailure op{list, std::ssize(flags)};
+  Upstream upstream;
+  if (verdict) upstream.open.push_back(verdict);
+  verdict = upstream.verdict([room, kept = std::move(flags)] { return FailurePtr(); });
+  return op;
+}
 
 }  // namespace troupe::detail

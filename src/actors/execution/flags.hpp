@@ -1,7 +1,9 @@
-// The pinned words through which kernels report bad indices.
+// The pinned words through which kernels report bad indices, and hear of failures.
 #pragma once
 
+#include <map>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "actors/execution/timeline.hpp"
@@ -18,20 +20,31 @@ class Flags {
   Flags& operator=(const Flags&) = delete;
   ~Flags();
 
-  /// A flag that is not raised. Throws if there is no pinned memory.
-  Flag* take();
+  /// This many adjacent flags, all zeros. Any thread may drop them. Throws if there is no pinned
+  /// memory.
+  FlagRef take(std::size_t count = 1);
   /// Reads the flag of the op `name`, whose indices must be below `limit`.
-  Verdict::Check check_of(const Flag* flag, const char* name, Index limit) const;
-  /// The flag may be taken again once `reader` has closed.
-  void give_back(Flag* flag, const VerdictPtr& reader);
+  Verdict::Check check_of(FlagRef flag, const char* name, Index limit) const;
+  /// The op that sets `latch` if `verdict` fails, or if one of `flags` is raised. It replaces
+  /// `verdict` with one that also keeps what the op reads.
+  op::LatchFailure latch_op(BufferId latch, VerdictPtr& verdict, FlagRefs flags = {});
 
  private:
+  struct Free {
+    std::mutex mutex;
+    /// By their number, a power of two.
+    std::map<std::size_t, std::vector<Flag*>> by_count;
+  };
+
+  Flag* take_free(std::size_t count);
+
   SharedState& shared_;
   Device& device_;
   Timeline& timeline_;
   std::vector<Block> pages_;
-  std::vector<Flag*> free_;
-  std::vector<std::pair<Flag*, std::weak_ptr<Verdict>>> lent_;
+  /// The part of the last page that has never been handed out.
+  std::span<Flag> unused_;
+  std::shared_ptr<Free> free_ = std::make_shared<Free>();
 };
 
 }  // namespace troupe::detail

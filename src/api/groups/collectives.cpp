@@ -4,6 +4,7 @@
 #include <troupe/stream.hpp>
 
 #include "actors/collectives/collective.hpp"
+#include "actors/commands/tasks.hpp"
 #include "api/groups/group.hpp"
 #include "api/send/recorder.hpp"
 #include "core/streams.hpp"
@@ -103,12 +104,18 @@ class CollectiveOperands {
   }
 
   // On the collective's stream, so that the caller's is not held up.
-  void copy_back() const {
+  void copy_back(bool crosses_processes) const {
     struct OnCollectiveStream : Guard {
       OnCollectiveStream() : Guard(thread_choices().stream, collective_stream) {}
     };
     const OnCollectiveStream guard;
-    for (const auto& [result, temporary] : staged_) Call(name_, {&result}).copy(result, temporary);
+    for (const auto& [result, temporary] : staged_) {
+      const Call call(name_, {&temporary});
+      // Or a failure that another process finds late would change the result.
+      if (crosses_processes && call.recorder() == nullptr)
+        call.send(make_verdict_wait(), reading(temporary));
+      Call(name_, {&result}).copy(result, temporary);
+    }
   }
 
   const std::deque<Tensor>& tensors() const { return tensors_; }
@@ -134,8 +141,8 @@ void dispatch(const Call& call, const CollectivePtr& plan, const CollectiveOpera
     return shared.send_to_all(plan->workers, command);
   }
   // The tensors must not be dropped before the command is in the inboxes.
-  const auto keep_tensors = [kept = operands.tensors()](TaskPtr collective) { return collective; };
-  send_when_agreed(shared, plan, plan->workers, std::move(command), keep_tensors, wait);
+  send_when_agreed(shared, plan, std::move(command),
+                   wait ? nullptr : std::make_shared<std::deque<Tensor>>(operands.tensors()), wait);
 }
 
 }  // namespace
@@ -160,6 +167,7 @@ Tensors send_collective(const GroupState& group, const CollectiveCall& how, cons
   const Shape shape = result_shape(call, how.kind, sample.shape(), std::ssize(group.ranks));
   const bool rooted = how.kind == CollectiveKind::reduce || how.kind == CollectiveKind::broadcast;
   const bool in_place = rooted || how.kind == CollectiveKind::all_reduce;
+  plan->keeps_outputs = how.keeps_outputs && (in_place || !out.empty());
   const auto writes = [&](int rank) {
     return !rooted || (rank == how.root) == (how.kind == CollectiveKind::reduce);
   };
@@ -192,7 +200,7 @@ Tensors send_collective(const GroupState& group, const CollectiveCall& how, cons
           operands.add(Call(how.name, {&tensors[i]}).make(sample.shape(), type), Access::write);
   }
   dispatch(call, plan, operands, how.wait);
-  operands.copy_back();
+  operands.copy_back(plan->crosses_processes());
   return results;
 }
 

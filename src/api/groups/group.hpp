@@ -4,6 +4,7 @@
 #include <troupe/collectives.hpp>
 
 #include "api/send/call.hpp"
+#include "core/collective.hpp"
 
 namespace troupe::detail {
 
@@ -34,6 +35,8 @@ struct CollectiveCall {
   int root = 0;
   /// False returns before the other processes have called.
   bool wait = true;
+  /// As in `Collective`.
+  bool keeps_outputs = true;
 };
 
 /// Checks and sends it. Returns each tensor's result, which for an op in place is that tensor.

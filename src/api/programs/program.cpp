@@ -1,8 +1,6 @@
 // Checking a run's arguments, and sending it.
 #include <algorithm>
 
-#include "actors/collectives/collective.hpp"
-#include "actors/commands/tasks.hpp"
 #include "api/ops/map.hpp"
 #include "api/programs/program_state.hpp"
 
@@ -19,14 +17,6 @@ bool same_form(const TensorState& a, const TensorState& b) {
 
 bool touches(std::span<const Range> ranges, Range range) {
   return std::ranges::any_of(ranges, [&](Range other) { return other.overlaps(range); });
-}
-
-// Null for a collective that crosses processes, which is made once they have agreed on it.
-TaskPtr make_meeting(const Piece& piece, const RunContext& run) {
-  if (!piece.order.empty()) return make_graph_meeting(piece, run);
-  if (!piece.collective)
-    return make_cross_worker_op(piece.nodes[0].workers(), piece.nodes[0].worker);
-  return piece.collective->crosses_processes() ? nullptr : make_collective(piece.collective);
 }
 
 // A copy with the same strides.
@@ -125,17 +115,15 @@ void ProgramState::run(const std::vector<Value>& arguments) const {
     values.generators.push_back(
         source.worker < 0 ? own : runtime_->take_counters(source.worker, nullptr, counters));
   }
-  command.name = program_->name.c_str();
-  const auto run = std::make_shared<Run>(program_, std::move(values), make_meeting);
-  command.task = run->next_part(nullptr);
   refuse_on_worker(call.name());
   const std::lock_guard lock(arena_->sending);
-  if (workers_.size() == 1 && program_->crossings.empty()) return call.send(std::move(command));
-  runtime_->shared.send_to_all(workers_, command);
-  for (const int meeting : program_->crossings) {
-    send_when_agreed(runtime_->shared, program_->meetings[meeting]->collective, workers_, command,
-                     [run](TaskPtr collective) { return run->next_part(std::move(collective)); });
-  }
+  if (crossing_)
+    return send_when_agreed(runtime_->shared, *crossing_, std::move(values), workers_,
+                            std::move(command));
+  command.name = program_->name.c_str();
+  command.task = std::make_shared<Run>(program_, std::move(values), make_meeting)->next_part();
+  workers_.size() == 1 ? call.send(std::move(command))
+                       : runtime_->shared.send_to_all(workers_, command);
 }
 
 }  // namespace detail

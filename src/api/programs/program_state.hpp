@@ -3,7 +3,7 @@
 
 #include <troupe/program.hpp>
 
-#include "actors/commands/run.hpp"
+#include "actors/collectives/collective.hpp"
 #include "api/send/recorder.hpp"
 
 namespace troupe::detail {
@@ -47,6 +47,9 @@ class ProgramState {
   void take_parameter(Recording& recording, const Tensor& tensor);
   void take_storages(Recorder& recorder);
   void compile_program(Recorder& recorder);
+  std::shared_ptr<const CompiledProgram> compile_form(Recording recording,
+                                                      std::vector<UserWorkPtr> functions,
+                                                      bool collectives_in_graphs);
   /// Whether the run writes what it only reads through argument `index`. Throws if it writes there.
   bool needs_snapshot(const Call& call, std::size_t index,
                       std::span<const Tensor* const> tensors) const;
@@ -62,7 +65,9 @@ class ProgramState {
   std::vector<DrawSource> draws_;
   /// Those that have work.
   std::vector<int> workers_;
+  /// One of the two is set.
   std::shared_ptr<const CompiledProgram> program_;
+  std::optional<CrossingProgram> crossing_;
   mutable std::atomic<std::uint64_t> runs_{0};
 };
 

@@ -136,14 +136,32 @@ void ProgramState::take_storages(Recorder& recorder) {
 }
 
 void ProgramState::compile_program(Recorder& recorder) {
+  Recording& recording = recorder.recording;
+  const Options& options = runtime_->shared.options();
+  const bool in_graphs = options.graphs && options.collectives_in_graphs;
+  const auto crosses = [](const Node& node) {
+    return node.collective && node.collective->crosses_processes();
+  };
+  if (std::ranges::none_of(recording.nodes, crosses)) {
+    program_ = compile_form(std::move(recording), std::move(recorder.functions), in_graphs);
+    return;
+  }
+  // Which of the two forms a run takes depends on the other processes.
+  auto inside =
+      in_graphs && fits_in_graphs(recording) ? compile_form(recording, {}, true) : nullptr;
+  crossing_ = make_crossing_program(
+      compile_form(std::move(recording), std::move(recorder.functions), false), std::move(inside));
+}
+
+std::shared_ptr<const CompiledProgram> ProgramState::compile_form(
+    Recording recording, std::vector<UserWorkPtr> functions, bool collectives_in_graphs) {
   auto program = std::make_shared<CompiledProgram>();
   program->name = name_;
-  program->functions = std::move(recorder.functions);
-  const Options& options = runtime_->shared.options();
-  program->schedule = compile(std::move(recorder.recording),
-                              {options.fuse, options.graphs && options.collectives_in_graphs});
+  program->functions = std::move(functions);
+  program->schedule =
+      compile(std::move(recording), {runtime_->shared.options().fuse, collectives_in_graphs});
   for (const std::vector<Piece>& pieces : program->schedule.pieces) {
-    const auto worker = static_cast<int>(tokens_.size());
+    const auto worker = static_cast<int>(program->tokens.size());
     const Storage& token =
         *Handles::of(tokens_.emplace_back(bytes_on(runtime_, worker, pieces.size()))).storage;
     program->tokens.push_back(token.spec);
@@ -161,7 +179,8 @@ void ProgramState::compile_program(Recorder& recorder) {
     if (collective && collective->crosses_processes()) program->crossings.push_back(piece->meeting);
   }
   arena_->reserve(runtime_, program->schedule.arena_bytes);
-  program_ = std::move(program);
+  workers_ = sorted_once(std::move(workers_));
+  return program;
 }
 
 }  // namespace detail

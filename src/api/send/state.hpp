@@ -6,6 +6,7 @@
 #include <mutex>
 #include <vector>
 
+#include <troupe/collectives.hpp>
 #include <troupe/tensor.hpp>
 #include <troupe/worker.hpp>
 
@@ -91,6 +92,7 @@ struct Handles {
   }
   /// Throws if the handle has been moved from.
   static const RuntimePtr& of(const Worker& worker);
+  static const GroupState& of(const Group& group) { return group.state(); }
   /// A contiguous tensor with a storage of its own.
   static Tensor tensor(const RuntimePtr& runtime, const BufferSpec& spec, DType type,
                        const Shape& shape);
