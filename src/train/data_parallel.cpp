@@ -124,6 +124,16 @@ ClearedError DataParallel::clear_error() {
     if (trainer_->has_accumulated) clear(copy.accumulated, false);
   }
   clear(trainer_->totals, false);
+  bool latched = true;
+  for (const detail::ModelState& copy : trainer_->copies) {
+    copy.latch.clear_error().get();
+    latched = latched && copy.latch.item<float>().get() != 0;
+    fill_(copy.latch, 0);
+  }
+  // Updates have run since such a failure, but have changed nothing.
+  if (latched && all.error &&
+      (all.error->code() == ErrorCode::bad_index || all.error->code() == ErrorCode::user_function))
+    all.intact = true;
   // An update may have failed on some workers only. If this fails too, it changes nothing.
   trainer_->broadcast_state();
   for (const detail::ModelState& copy : trainer_->copies) {

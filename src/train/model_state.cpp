@@ -12,6 +12,7 @@ ModelState::ModelState(const Worker& worker, const FlatLayout& layout,
       compute(options.compute == DType::f32 ? master
                                             : worker.zeros({layout.size}, options.compute)),
       gradient(worker.zeros({layout.size})),
+      latch(worker.zeros({})),
       moments{worker.zeros({layout.size})},
       weight_views(layout.views(compute)),
       gradient_views(layout.views(gradient)) {

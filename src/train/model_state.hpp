@@ -14,6 +14,8 @@ struct ModelState {
   Worker worker;
   /// `compute` is `master` itself in f32.
   Tensor master, compute, gradient;
+  /// It is 1 from a step that has failed on the device until `clear_error`. No update counts then.
+  Tensor latch;
   /// The velocity, or AdamW's two.
   Tensors moments;
   /// Undefined until it is needed.

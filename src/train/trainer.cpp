@@ -8,6 +8,7 @@
 
 #include <troupe/troupe.hpp>
 
+#include "api/for_training.hpp"
 #include "train/optimizers.hpp"
 
 namespace troupe::detail {
@@ -147,7 +148,7 @@ void Trainer::reduce_finished() {
     for (const ModelState& copy : copies)
       parts.push_back(
           slice(copy.gradient, 0, layout.buckets[reduced_].begin, layout.buckets[reduced_].end));
-    group.all_reduce(parts);
+    sum_gradients(group, parts);
   }
 }
 

@@ -1,5 +1,6 @@
 // Jobs of several processes: as threads, as a child that dies, and under mpirun (see mpi.sh).
 #include <latch>
+#include <set>
 #include <thread>
 
 #include <spawn.h>
@@ -29,22 +30,86 @@ void as_threads(int processes, const Options& options,
   }
 }
 
-void run_scenarios(Runtime& runtime) {
-  for (const auto& [name, scenario] : job_scenarios()) {
-    SCOPED_TRACE(name);
-    scenario(runtime);
+void play_scenarios(Runtime& runtime, std::string_view but = {}) {
+  for (const auto& scenarios : {job_scenarios(), run_scenarios()}) {
+    for (const auto& [name, scenario] : scenarios) {
+      SCOPED_TRACE(name);
+      if (name != but) scenario(runtime);
+    }
   }
 }
 
 TEST(Jobs, PassEveryScenarioThroughAUsersBootstrap) {
-  const auto body = [](Runtime& runtime, SocketBootstrap& /*end*/) { run_scenarios(runtime); };
-  as_threads(3, {.workers = 1, .peer_timeout = patience}, body);
+  const auto body = [](Runtime& runtime, SocketBootstrap& /*end*/) { play_scenarios(runtime); };
+  as_threads(3, {.workers = 1, .peer_timeout = patience, .check = Checking{}}, body);
+  as_threads(2, {.workers = 3, .simulated_gpus = 2, .peer_timeout = patience}, body);
+  // A host that may not run ahead passes all but those that ask it to.
   as_threads(2,
              {.workers = 3,
               .simulated_gpus = 2,
               .limits = {.inbox_commands = 2, .flight_commands = 3},
               .peer_timeout = patience},
-             body);
+             [](Runtime& runtime, SocketBootstrap& /*end*/) {
+               play_scenarios(runtime, "training runs ahead");
+             });
+}
+
+// With a fault at one of process 1's device calls. False if there was no such call.
+bool run_with_fault(Fault fault, int at, int& failures) {
+  std::atomic<int> calls = 0;
+  std::mutex mutex;
+  std::set<std::thread::id> faulty_threads;
+  const auto inject = [&](int /*worker*/, DeviceCall /*call*/) {
+    const std::lock_guard lock(mutex);
+    return faulty_threads.contains(std::this_thread::get_id()) && calls++ == at ? fault
+                                                                                : Fault::none;
+  };
+  std::atomic<bool> failed = false;
+  as_threads(
+      2, {.workers = 1, .peer_timeout = patience, .check = Checking{}, .inject_fault = inject},
+      [&](Runtime& runtime, SocketBootstrap& /*end*/) {
+        const Group world = runtime.world();
+        const Worker own = runtime.worker(0);
+        const Tensors x = filled(world, 0), ones = filled(world, 1);
+        const Tensor rows = own.arange(1, -1, -1);
+        const auto send = [&](bool broadcasts) {
+          world.all_reduce({gather_rows(ones[0], rows, into(x[0]))});
+          broadcasts ? world.broadcast({add_(x[0], 1)}, 1)
+                     : world.all_reduce({add_(x[0], 1)}, ReduceOp::max);
+        };
+        const Program in_graphs = record([&] { send(false); }),
+                      between_graphs = record([&] { send(true); });
+        if (runtime.process() == 1) {
+          own.launch({}, [&](LaunchContext& /*context*/) {
+            const std::lock_guard lock(mutex);
+            faulty_threads.insert(std::this_thread::get_id());
+          });
+        }
+        for (int step = 0; step < 4; ++step) {
+          step == 3 ? send(false) : step == 2 ? between_graphs.run() : in_graphs.run();
+          try {
+            EXPECT_THAT(floats(x[0]), testing::Each(3));
+          } catch (const Error& error) {
+            EXPECT_THAT(error.what(), testing::AnyOf(HasSubstr("injected"), HasSubstr("out of")));
+            failed = true;
+          }
+        }
+      });
+  failures += failed ? 1 : 0;
+  return calls > at;
+}
+
+TEST(Jobs, GiveTheRightResultOrTheCauseWithAFaultAtAnyCall) {
+  for (const Fault fault : {Fault::fail, Fault::sticky}) {
+    int failures = 0;
+    // A job that is lost takes 0.1 s to end.
+    const int step = setting("TROUPE_TEST_STALL_STEP", 3);
+    for (int at = fault == Fault::fail ? 0 : 1;; at += step) {
+      SCOPED_TRACE(testing::Message() << "fault " << static_cast<int>(fault) << " at call " << at);
+      if (!run_with_fault(fault, at, failures)) break;
+    }
+    EXPECT_GT(failures, 3);
+  }
 }
 
 TEST(Jobs, AProcessThatGoesSilentFailsTheOthersWithinTheTimeOut) {
@@ -139,7 +204,7 @@ TEST_P(Processes, PassEveryScenarioUnderMpirun) {
   Runtime runtime(
       {.workers = std::stoi(workers), .backend = GetParam().backend, .peer_timeout = patience});
   ASSERT_GT(runtime.process_count(), 1);
-  run_scenarios(runtime);
+  play_scenarios(runtime);
 }
 
 }  // namespace

@@ -8,5 +8,6 @@ namespace troupe::test {
 using Scenario = void (*)(Runtime&);
 
 std::vector<std::pair<const char*, Scenario>> job_scenarios();
+std::vector<std::pair<const char*, Scenario>> run_scenarios();
 
 }  // namespace troupe::test

@@ -173,6 +173,30 @@ TEST_P(Training, AFailedStepLeavesTheWeightsAndTrainingGoesOn) {
   EXPECT_THAT(floats(trainer.weights(1)[0]), ElementsAre(0.5));
 }
 
+TEST_P(Training, NoStepCountsFromABadIndexUntilTheErrorIsCleared) {
+  const Group world = runtime().world();
+  const auto model = [](const Replica& replica, const Tensors& shard) {
+    return quadratic(replica, {gather_rows(shard[0], shard[1])});
+  };
+  const auto batch = [&](int last) {
+    return Batch{{worker(0).full({1, 1}, 1), vector_on<int>(worker(0), {0})},
+                 {worker(1).full({1, 1}, 1), vector_on<int>(worker(1), {last})}};
+  };
+  for (const bool recorded : {false, true}) {
+    DataParallel trainer(world, {{"w", worker().full({1}, 1)}}, model,
+                         {.optimizer = Sgd{.momentum = 0}, .record = recorded});
+    trainer.step(batch(0), 0.5);
+    const Batch bad = batch(4);
+    delay(worker(1), {.writes = {bad[1][0]}});
+    for (const Batch& each : {bad, batch(0), batch(0)}) trainer.step(each, 0.5);
+    EXPECT_FAILS(bad_index, trainer.take_loss().get(), "index 4");
+    EXPECT_TRUE(trainer.clear_error().intact);
+    EXPECT_THAT(floats(trainer.weights(1)[0]), ElementsAre(0.5));
+    trainer.step(batch(0), 0.5);
+    EXPECT_THAT(floats(trainer.weights(1)[0]), ElementsAre(0.25));
+  }
+}
+
 TEST_P(Training, RejectsWhatDoesNotFit) {
   const Group world = runtime().world();
   const Parameter w{"w", worker().zeros({1})};

@@ -1,0 +1,291 @@
+// Recorded programs across processes, and failures that only a device finds.
+#include <random>
+
+#include "job/scenarios.hpp"
+#include "support/hold.hpp"
+
+namespace troupe::test {
+namespace {
+
+using testing::Each;
+
+// One worker of each process. Its collectives go into graphs on any layout.
+Group firsts(const Runtime& runtime) {
+  std::vector<int> ranks(runtime.process_count());
+  const int each = runtime.world().size() / runtime.process_count();
+  for (int process = 0; process < std::ssize(ranks); ++process) ranks[process] = process * each;
+  return runtime.world().subgroup(ranks);
+}
+
+// From (1, 1) on each of n members, this makes (n, n).
+void three_collectives(const Group& group, const Tensors& x) {
+  group.all_reduce(x, ReduceOp::max);
+  const Tensors wide = group.reduce_scatter(group.all_gather(x));
+  for (std::size_t i = 0; i < x.size(); ++i) copy_(x[i], wide[i]);
+}
+
+// It keeps a program's collectives between graphs.
+void cut_graph(const Tensor& tensor) {
+  tensor.worker().launch({.reads = {tensor}}, [](LaunchContext& /*context*/) {});
+}
+
+void forget_failures(const Runtime& runtime) {
+  try {
+    runtime.synchronize();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the test has seen them.
+  }
+}
+
+void runs_that_one_process_does_otherwise(Runtime& runtime) {
+  const bool odd = runtime.process() == 1;
+  for (const Group& group : {firsts(runtime), runtime.world()}) {
+    const std::array buffers{filled(group, 0), filled(group, 0), filled(group, 0)};
+    const auto make = [&](bool cut) {
+      return record(buffers[0], [&] {
+        if (cut) cut_graph(buffers[0][0]);
+        three_collectives(group, buffers[0]);
+      });
+    };
+    Program program = make(false);
+    for (int run = 0; run < 16; ++run) {
+      const Tensors& x = buffers.at(odd && run >= 8 ? run % 3 : 0);
+      for (const Tensor& own : x) fill_(own, run);
+      if (odd && (run == 2 || run == 6 || run == 7)) program = make(run == 6);
+      odd&& run == 4 ? three_collectives(group, x) : program.run({x.begin(), x.end()});
+      for (const Tensor& own : x) EXPECT_THAT(floats(own), Each(run * group.size())) << run;
+    }
+  }
+}
+
+void runs_that_do_not_match(Runtime& runtime) {
+  const Group group = firsts(runtime);
+  const Tensors x = filled(group, 1), y = filled(group, 1);
+  const Program program = record([&] {
+    group.all_reduce(x);
+    group.all_reduce(y, runtime.process() == 1 ? ReduceOp::max : ReduceOp::sum);
+  });
+  program.run();
+  EXPECT_THAT(floats(x[0]), Each(group.size()));
+  EXPECT_FAILS(invalid_argument, floats(y[0]), "with sum", "with max");
+  EXPECT_TRUE(y[0].clear_error().get().intact);
+  EXPECT_THAT(floats(y[0]), Each(1));
+}
+
+// Its last index is out of range in process 1, if `bad`. The device takes a while to find out.
+Tensor slow_indices(const Runtime& runtime, bool bad) {
+  const Worker first = runtime.worker(0);
+  const Tensor indices = vector_on<int>(first, {0, bad && runtime.process() == 1 ? 9 : 1});
+  delay(first, {.writes = {indices}}, 5ms);
+  return copy_(indices, clone(indices));
+}
+
+void a_late_failure_changes_no_output(Runtime& runtime) {
+  const Group world = runtime.world();
+  const Tensors x = filled(world, 1), out = filled(world, 5);
+  Tensors wide, strided;
+  for (const Worker& worker : world.workers()) {
+    wide.push_back(worker.full({2 * world.size()}, 5));
+    strided.push_back(slice(worker.full({4 * world.size()}, 5), 0, 0, 4 * world.size(), 2));
+  }
+  const auto inputs = [&](bool bad) {
+    Tensors all = x;
+    all[0] = gather_rows(x[0], slow_indices(runtime, bad));
+    return all;
+  };
+  const auto expect_kept = [](const Tensors& outputs) {
+    for (const Tensor& own : outputs) {
+      EXPECT_FAILS(bad_index, floats(own), "gather_rows on worker 0: index 9");
+      EXPECT_TRUE(own.clear_error().get().intact);
+      EXPECT_THAT(floats(own), Each(5));
+    }
+  };
+  for (const Tensors& outputs : {wide, strided}) {
+    expect_kept(world.all_gather(inputs(true), outputs));
+    for (const Tensor& own : world.all_gather(inputs(false), outputs))
+      EXPECT_THAT(floats(own), Each(1));
+  }
+  // The first rank of process 1 sends.
+  Tensors ends = out;
+  if (runtime.process() == 1) ends[0] = inputs(true)[0];
+  world.broadcast(ends, world.size() / runtime.process_count());
+  expect_kept({ends.begin() + (runtime.process() == 1 ? 1 : 0), ends.end()});
+  if (runtime.process() == 1) {
+    EXPECT_FAILS(bad_index, floats(ends[0]), "index 9");
+  }
+}
+
+void a_bad_index_in_a_run(Runtime& runtime) {
+  for (const bool cut : {false, true}) {
+    const Group group = firsts(runtime);
+    const Tensors x = filled(group, 0), y = filled(group, 0), source = filled(group, 1);
+    const Tensor indices = slow_indices(runtime, false);
+    const Program program = record({indices}, [&] {
+      group.all_reduce({fill_(x[0], 1)});
+      if (cut) cut_graph(x[0]);
+      group.all_reduce({gather_rows(source[0], indices, into(y[0]))});
+    });
+    for (const bool bad : {true, false, false, true, false}) {
+      program.run({slow_indices(runtime, bad)});
+      if (bad) {
+        EXPECT_FAILS(bad_index, floats(y[0]), "gather_rows on worker 0: index 9");
+        y[0].clear_error().get();
+        x[0].clear_error().get();
+      }
+      EXPECT_THAT(floats(x[0]), Each(group.size()));
+      EXPECT_EQ(floats(y[0])[0], bad ? 1 : group.size());
+    }
+  }
+}
+
+void a_known_failure_in_a_run(Runtime& runtime) {
+  const Group world = runtime.world();
+  const Tensors x = filled(world, 1), y = filled(world, 1);
+  std::atomic<bool> throws = false;
+  const Program program = record([&] {
+    world.all_reduce(x, ReduceOp::max);
+    y[0].worker().launch({.reads = {x[0]}, .writes = {y[0]}}, [&](LaunchContext& /*context*/) {
+      if (throws) throw std::runtime_error("bang");
+    });
+    world.all_reduce(y);
+  });
+  const auto expect_kept = [&](const char* word) {
+    for (const Tensor& own : y) {
+      EXPECT_FAILS(user_function, floats(own), word);
+      own.clear_error().get();
+      EXPECT_THAT(floats(own), Each(1));
+    }
+    for (const Tensor& own : x) own.clear_error().get();
+  };
+  // Before the run, and then in the middle of it.
+  if (runtime.process() == 1) spoil(x[0]);
+  program.run();
+  expect_kept("boom");
+  throws = runtime.process() == 1;
+  program.run();
+  expect_kept("bang");
+  throws = false;
+  program.run();
+  for (const Tensor& own : y) EXPECT_THAT(floats(own), Each(world.size()));
+}
+
+DataParallel classifier(const Group& group, bool recorded) {
+  const auto model = [](const Replica& replica, const Tensors& shard) {
+    const auto [losses, error] =
+        cross_entropy(linear(shard[0], replica.weight(0), replica.weight(1)), shard[1]);
+    sum(error, 0, into(replica.gradient(1)));
+    replica.ready(1);
+    matmul(transpose(error), shard[0], into(replica.gradient(0)));
+    return losses;
+  };
+  const Worker first = group.workers()[0];
+  return {group,
+          {{"w", first.zeros({2, 3})}, {"b", first.zeros({2})}},
+          model,
+          {.bucket_bytes = 1, .record = recorded}};
+}
+
+Batch labelled(const Group& group, int label) {
+  Batch batch;
+  for (const Worker& worker : group.workers())
+    batch.push_back({worker.full({2, 3}, 1), worker.full({2}, label, DType::i32)});
+  return batch;
+}
+
+void training_runs_ahead_of_the_device(Runtime& runtime) {
+  for (const bool recorded : {false, true}) {
+    for (const Group& group : {firsts(runtime), runtime.world()}) {
+      DataParallel trainer = classifier(group, recorded);
+      const Batch batch = labelled(group, 1);
+      rehearsed(runtime.worker(0), [&](const Hold& hold) {
+        hold.block(runtime.worker(0), {.writes = {batch[0][0]}});
+        for (int step = 0; step < 3; ++step) trainer.step(batch, 0.1);
+        // A worker answers this only when it has launched all that came before.
+        for (const Worker& worker : group.workers()) worker.memory();
+        EXPECT_TRUE(hold.released() || !when_ready(trainer.weights()).ready());
+        hold.release();
+        EXPECT_LT(trainer.take_loss().get(), std::log(2));
+      });
+    }
+  }
+}
+
+void a_bad_label_leaves_the_weights_intact(Runtime& runtime) {
+  for (const bool recorded : {false, true}) {
+    for (const Group& group : {firsts(runtime), runtime.world()}) {
+      DataParallel trainer = classifier(group, recorded), reference = classifier(group, recorded);
+      const Batch good = labelled(group, 1), bad = labelled(group, runtime.process() == 1 ? 7 : 0);
+      for (int round = 0; round < 2; ++round) {
+        reference.step(good, 0.1);
+        trainer.step(good, 0.1);
+        delay(runtime.worker(0), {.writes = {bad[0][0]}}, 5ms);
+        trainer.step(bad, 0.1);
+        trainer.step(good, 0.1);
+        EXPECT_FAILS(bad_index, trainer.take_loss().get(), "cross_entropy", "index 7");
+        EXPECT_TRUE(trainer.clear_error().intact);
+        EXPECT_EQ(floats(trainer.weights()[0]), floats(reference.weights()[0]));
+        forget_failures(runtime);
+      }
+    }
+  }
+}
+
+// All processes draw the same collectives. Each decides for itself which to record.
+void random_programs(Runtime& runtime) {
+  for (int seed = 0; seed < setting("TROUPE_TEST_JOB_SEEDS", 6); ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 common(seed), own((1000 * seed) + runtime.process());
+    const Group group = seed % 2 == 0 ? firsts(runtime) : runtime.world();
+    Tensors x;
+    for (const Worker& worker : group.workers())
+      x.push_back(worker.full({2 * group.size()}, group.rank_of(worker), DType::i32));
+    std::vector<std::uint32_t> model(group.size());
+    std::iota(model.begin(), model.end(), 0);
+    for (int round = 0; round < 3; ++round) {
+      const std::array<unsigned, 3> kinds{static_cast<unsigned>(common() % 4),
+                                          static_cast<unsigned>(common() % 3),
+                                          static_cast<unsigned>(common() % 3)};
+      const bool checks = own() % 3 == 0;
+      const auto send = [&] {
+        for (const unsigned kind : kinds) {
+          for (const Tensor& each : x) add_(each, group.rank_of(each.worker()));
+          if (checks) copy_(x[0], gather_rows(x[0], x[0].worker().arange(0, x[0].count())));
+          if (kind == 0) group.all_reduce(x);
+          if (kind == 1) group.all_gather(group.reduce_scatter(x), x);
+          if (kind == 2) group.all_reduce(x, ReduceOp::max);
+          if (kind == 3) group.broadcast(x, 1);
+        }
+      };
+      Program program = record(send);
+      for (int run = 0; run < 4; ++run) {
+        if (own() % 12 == 0) program = record(send);
+        if (own() % 6 == 0) delay(x[0].worker(), {.writes = {x[0]}}, 1ms);
+        own() % 12 == 0 ? send() : program.run();
+        for (const unsigned kind : kinds) {
+          for (std::uint32_t rank = 0; rank < model.size(); ++rank) model[rank] += rank;
+          const std::uint32_t most = std::ranges::max(
+              model, {}, [](auto value) { return static_cast<std::int32_t>(value); });
+          std::ranges::fill(model, kind == 3   ? model[1] + 0
+                                   : kind == 2 ? most
+                                               : std::reduce(model.begin(), model.end()));
+        }
+      }
+    }
+    for (const Tensor& each : x)
+      EXPECT_THAT(each.download<std::int32_t>().get(), Each(static_cast<std::int32_t>(model[0])));
+  }
+}
+
+}  // namespace
+
+std::vector<std::pair<const char*, Scenario>> run_scenarios() {
+  return {{"runs that one process does otherwise", runs_that_one_process_does_otherwise},
+          {"runs that do not match", runs_that_do_not_match},
+          {"a late failure", a_late_failure_changes_no_output},
+          {"a bad index in a run", a_bad_index_in_a_run},
+          {"a known failure in a run", a_known_failure_in_a_run},
+          {"training runs ahead", training_runs_ahead_of_the_device},
+          {"a bad label", a_bad_label_leaves_the_weights_intact},
+          {"random programs", random_programs}};
+}
+
+}  // namespace troupe::test
