@@ -10,6 +10,8 @@
 
 namespace bench {
 
+constexpr int rounds = 5;
+
 bool has_stand_ins() {
   return std::getenv("TROUPE_STAND_IN_GPUS") != nullptr;  // NOLINT(concurrency-mt-unsafe)
 }
@@ -48,7 +50,7 @@ std::string Gpus::label(const std::string& workload) const {
 void Gpus::compare(const std::string& workload, const Timed& raw, const Timed& ours, int units,
                    const char* unit) const {
   Samples raw_seconds, our_seconds;
-  for (int round = 0; round < 5; ++round) {
+  for (int round = 0; round < rounds; ++round) {
     // troupe's workers spin for up to 2 ms before they sleep, and must not take the peer's cores.
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
     raw_seconds.add(raw());
@@ -56,6 +58,23 @@ void Gpus::compare(const std::string& workload, const Timed& raw, const Timed& o
   }
   report(label(workload), "raw", unit, raw_seconds, 1e6 / units);
   report(label(workload), "troupe", unit, our_seconds, 1e6 / units);
+}
+
+void Gpus::compare_made(const std::string& workload, const std::function<Timed()>& make_raw,
+                        const std::function<Timed()>& make_ours, int units, const char* unit) {
+  if (!one_at_a_time()) {
+    const Timed ours = make_ours();
+    return compare(workload, make_raw(), ours, units, unit);
+  }
+  const auto measure = [&](const char* peer, const Timed& run) {
+    Samples seconds;
+    for (int round = 0; round < rounds; ++round) seconds.add(run());
+    report(label(workload), peer, unit, seconds, 1e6 / units);
+  };
+  raw_.reset();
+  measure("troupe", make_ours());
+  runtime_.reset();
+  measure("raw", make_raw());
 }
 
 Timed fastest(const std::vector<Timed>& settings) {

@@ -29,6 +29,13 @@ class Gpus {
   /// `bench::compare`, for two peers that have been checked, and so are warm.
   void compare(const std::string& workload, const Timed& raw, const Timed& ours, int units,
                const char* unit) const;
+  /// The same for peers that it makes, troupe's first. With `one_at_a_time`, only one of the
+  /// runtime and the raw ranks exists at a time.
+  void compare_made(const std::string& workload, const std::function<Timed()>& make_raw,
+                    const std::function<Timed()>& make_ours, int units, const char* unit);
+  /// One card has 32 hardware queues. With more streams than that, one rank's kernel can queue
+  /// behind another's that waits for it.
+  bool one_at_a_time() const { return has_stand_ins() && count_ > 2; }
 
  private:
   int count_;

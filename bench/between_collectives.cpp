@@ -97,17 +97,19 @@ class OurRow {
 };
 
 void measure_row(Gpus& gpus, bool recorded) {
-  const Runtime& runtime = gpus.runtime();
-  const Timed raw = raw_row(gpus.raw(), recorded);
-  OurRow row(runtime);
-  if (recorded) row.record_row();
-  row.run();
-  row.check_values();
-  const Timed ours = [&] {
-    runtime.synchronize();
-    return seconds_of([&] { row.run(); });
+  const auto make_ours = [&]() -> Timed {
+    const auto row = std::make_shared<OurRow>(gpus.runtime());
+    if (recorded) row->record_row();
+    row->run();
+    row->check_values();
+    return [&gpus, row] {
+      gpus.runtime().synchronize();
+      return seconds_of([&] { row->run(); });
+    };
   };
-  gpus.compare(recorded ? "recorded all-reduce" : "all-reduce", raw, ours, in_a_row, "us");
+  gpus.compare_made(
+      recorded ? "recorded all-reduce" : "all-reduce",
+      [&] { return raw_row(gpus.raw(), recorded); }, make_ours, in_a_row, "us");
 }
 
 // What each process of a job would hold.

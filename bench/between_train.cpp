@@ -60,43 +60,49 @@ Timed raw_steps(RawRanks& ranks, const std::vector<RawReplica>& replicas, const 
   return [&ranks, graphs] { return ranks.seconds(timed_steps, graphs); };
 }
 
-}  // namespace
-
-void measure_train(Gpus& gpus) {
-  const Runtime& runtime = gpus.runtime();
-  const std::vector<Network> shards = make_shards(gpus.count());
+// `wanted` is how its steps have moved the parameters.
+Timed our_steps(const Runtime& runtime, const std::vector<Network>& shards, Values& wanted) {
   Batch given;
   for (const Worker& worker : runtime.workers()) {
     const Network& own = shards[worker.index()];
     given.push_back(
         {worker.upload(own.inputs, {batch, own.widths[0]}), worker.upload(own.labels, {batch})});
   }
-  DataParallel trainer = our_trainer(runtime, shards[0]);
-  const auto train = [&](int steps) {
+  const auto trainer = std::make_shared<DataParallel>(our_trainer(runtime, shards[0]));
+  const auto train = [&runtime, trainer, given](int steps) {
     return seconds_on(runtime, [&] {
-      for (int i = 0; i < steps; ++i) trainer.step(given, rate);
+      for (int i = 0; i < steps; ++i) trainer->step(given, rate);
     });
   };
-  const auto parameters_of = [&](int member) {
+  const auto parameters_of = [&](std::size_t member) {
     runtime.synchronize();
     Values all;
-    for (const Tensor& tensor : trainer.weights(member))
+    for (const Tensor& tensor : trainer->weights(member))
       all.push_back(tensor.download<float>().get());
     return all;
   };
-  const Values wanted = movement({train, [&] { return parameters_of(0); }});
-  require(parameters_of(gpus.count() - 1) == parameters_of(0), "troupe's replicas differ");
+  wanted = movement({train, [&] { return parameters_of(0); }});
+  require(parameters_of(shards.size() - 1) == parameters_of(0), "troupe's replicas differ");
+  return [train] { return train(timed_steps); };
+}
 
-  // One card has 32 hardware queues. With more branches than that over all its stand-ins, one
-  // rank's could queue behind another's all-reduce, which waits for it.
-  const bool branches = !has_stand_ins() || gpus.count() <= 4;
-  const std::vector<std::vector<RawReplica>> settings = raw_replicas(shards, branches);
-  std::vector<Timed> raw;
-  raw.reserve(settings.size());
-  for (const auto& replicas : settings) raw.push_back(raw_steps(gpus.raw(), replicas, wanted));
-  gpus.compare(
-      "data-parallel small", fastest(raw), [&] { return train(timed_steps); }, timed_steps,
-      "us a step");
+}  // namespace
+
+void measure_train(Gpus& gpus) {
+  const std::vector<Network> shards = make_shards(gpus.count());
+  Values wanted;
+  std::vector<std::vector<RawReplica>> settings;
+  const auto make_raw = [&] {
+    // Branches need queues of their own too. The stand-in takes them out of troupe's graphs.
+    settings = raw_replicas(shards, /*branches=*/!gpus.one_at_a_time());
+    std::vector<Timed> raw;
+    raw.reserve(settings.size());
+    for (const auto& replicas : settings) raw.push_back(raw_steps(gpus.raw(), replicas, wanted));
+    return fastest(raw);
+  };
+  gpus.compare_made(
+      "data-parallel small", make_raw, [&] { return our_steps(gpus.runtime(), shards, wanted); },
+      timed_steps, "us a step");
 }
 
 }  // namespace bench

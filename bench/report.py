@@ -46,9 +46,7 @@ def commands(program: Path, gpu_count: int) -> list[list[str]]:
         return [[str(program)]]
     script = Path(__file__).resolve().parents[1] / "scripts" / "stand_in.sh"
     start = ["env", "TROUPE_STAND_IN_STRICT=0", str(script)]
-    # On 8, the other parts need more hardware queues than one card has, and hang.
-    parts = {2: [], 4: [], 8: ["large", "copies", "joined", "recorded"]}
-    return [[*start, str(count), str(program), *some] for count, some in parts.items()]
+    return [[*start, str(count), str(program)] for count in (2, 4, 8)]
 
 
 def measure(command: list[str], failed: list[str]) -> list[Row]:

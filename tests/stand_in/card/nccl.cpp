@@ -86,7 +86,8 @@ ncclResult_t check_call(const char* call, ncclComm_t communicator, cudaStream_t 
 // waits for a collective then holds up another rank's part of it for good. So with more than two
 // ranks, a capture stays one chain, in the order of its calls.
 bool stays_a_chain(unsigned flags) {
-  return flags == cudaStreamSetCaptureDependencies && seats().size() > 2;
+  return flags == cudaStreamSetCaptureDependencies &&
+         (strict() ? seats().size() > 2 : settings().gpus > 2);
 }
 
 }  // namespace
