@@ -45,6 +45,13 @@ Job::~Job() {
 void Job::post(int to, Message message) {
   message.from = layout_.process;
   outbox_.emplace_back(to, std::move(message));
+  has_work_ = true;
+  work_.notify_one();
+}
+
+void Job::defer(std::function<void()> function) {
+  deferred_.push_back(std::move(function));
+  has_work_ = true;
   work_.notify_one();
 }
 
@@ -76,7 +83,7 @@ void Job::answer(Call call, const Message& decision) {
   agreement->decided_ = decision.error.has_value();
   agreement->outcome_.failure = decision.error;
   if (!agreement->decided_) agreements_.push_back(agreement);
-  deferred_.emplace_back([this, agreement, then = std::move(call.then)]() mutable {
+  defer([this, agreement, then = std::move(call.then)]() mutable {
     try {
       std::exchange(then, nullptr)(agreement);
     } catch (...) {
@@ -86,15 +93,13 @@ void Job::answer(Call call, const Message& decision) {
     --unanswered_;
     progress_.notify_all();
   });
-  work_.notify_one();
 }
 
 void Job::report(const AgreementPtr& agreement, Readiness readiness, std::function<void()> wake) {
   const std::lock_guard lock(mutex_);
   if (agreement->decided_) {
     // A leader may have gone to sleep just before it was.
-    deferred_.push_back(std::move(wake));
-    return work_.notify_one();
+    return defer(std::move(wake));
   }
   if (readiness.failure) readiness.failure = in_process(*readiness.failure, layout_.process);
   agreement->wake_ = std::move(wake);
@@ -133,7 +138,7 @@ void Job::decide(const Message& outcome) {
   Agreement& first = *agreements_.front();
   first.outcome_ = outcome.readiness;
   first.decided_ = true;
-  deferred_.push_back(std::move(first.wake_));
+  defer(std::move(first.wake_));
   if (!first.outcome_.failure) return;
   agreements_.pop_front();
   send_next_report();
@@ -231,9 +236,9 @@ void Job::fail_locked(const Error& error, bool tell_others) {
     if (agreement->decided_) continue;
     agreement->outcome_.failure = error;
     agreement->decided_ = true;
-    if (agreement->wake_) deferred_.push_back(std::move(agreement->wake_));
+    if (agreement->wake_) defer(std::move(agreement->wake_));
   }
-  deferred_.emplace_back([error, handlers = std::exchange(handlers_, {})] {
+  defer([error, handlers = std::exchange(handlers_, {})] {
     // An aborted NCCL kernel may pass wrong data on, so the others must hear of the failure first.
     std::this_thread::sleep_for(100ms);
     // NCCL wants all of a process's ranks aborted together.
@@ -243,13 +248,12 @@ void Job::fail_locked(const Error& error, bool tell_others) {
     }
   });
   progress_.notify_all();
-  work_.notify_one();
 }
 
 void Job::on_failure(const std::shared_ptr<FailureHandler>& handler) {
   const std::lock_guard lock(mutex_);
   handlers_.push_back(handler);
-  if (failure_) deferred_.emplace_back([call = *handler, error = *failure_] { call(error); });
+  if (failure_) defer([call = *handler, error = *failure_] { call(error); });
 }
 
 void Job::fail(const Error& error) {
@@ -266,9 +270,9 @@ std::optional<Error> Job::failure() const {
   return failure_;
 }
 
-bool Job::exchange_messages() {
+bool Job::send_messages() {
+  if (!has_work_) return false;
   std::unique_lock lock(mutex_);
-  bool busy = !outbox_.empty();
   while (!outbox_.empty()) {
     auto [to, message] = std::move(outbox_.front());
     outbox_.pop_front();
@@ -284,16 +288,19 @@ bool Job::exchange_messages() {
     }
     lock.lock();
   }
-  std::deque<std::function<void()>> deferred = std::exchange(deferred_, {});
+  std::vector<std::function<void()>> deferred = std::exchange(deferred_, {});
+  has_work_ = false;
   lock.unlock();
-  for (busy = busy || !deferred.empty(); !deferred.empty(); deferred.pop_front())
-    deferred.front()();
+  for (std::function<void()>& function : deferred) std::exchange(function, nullptr)();
+  return true;
+}
 
+bool Job::receive_message() {
   try {
     const auto bytes = failed_ ? std::nullopt : bootstrap_->receive();
-    if (!bytes) return busy;
+    if (!bytes) return false;
     Message message = Message::decode(*bytes);
-    const std::lock_guard again(mutex_);
+    const std::lock_guard lock(mutex_);
     handle(std::move(message));
   } catch (...) {
     fail(current_error("the job's channel failed", ErrorCode::peer));
@@ -303,20 +310,25 @@ bool Job::exchange_messages() {
 
 void Job::serve() {
   pthread_setname_np(pthread_self(), "troupe.job");
-  for (Clock::time_point last_news = Clock::now();;) {
-    if (exchange_messages()) last_news = Clock::now();
+  Clock::time_point last_news = Clock::now(), last_check = last_news;
+  while (true) {
+    const bool has_sent = send_messages();
+    const bool busy = receive_message() || has_sent;
+    const Clock::time_point now = Clock::now();
+    if (busy) last_news = now;
+    // While messages come and go it stays away from the mutex, for which a worker would sleep.
+    const Clock::duration quiet = now - last_news;
+    if (quiet <= 200us && now - last_check < 1ms) {
+      if (!busy) std::this_thread::yield();
+      continue;
+    }
+    last_check = now;
     std::unique_lock lock(mutex_);
     check_deadlines();
-    if (!outbox_.empty() || !deferred_.empty()) continue;
+    if (has_work_) continue;
     if (stopping_) break;
     // The channel can only be polled. That is done ever more rarely while nothing happens.
-    const Clock::duration quiet = Clock::now() - last_news;
-    if (quiet > 200us) {
-      work_.wait_for(lock, std::clamp<Clock::duration>(quiet / 16, 20us, 4ms));
-    } else {
-      lock.unlock();
-      std::this_thread::yield();
-    }
+    if (quiet > 200us) work_.wait_for(lock, std::clamp<Clock::duration>(quiet / 16, 20us, 4ms));
   }
   bootstrap_ = nullptr;
 }

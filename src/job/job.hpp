@@ -103,11 +103,13 @@ class Job {
   };
 
   void serve();
-  /// Sends and receives. True if there was anything.
-  bool exchange_messages();
+  /// It also makes the deferred calls. These two return whether there was anything.
+  bool send_messages();
+  bool receive_message();
 
   // These need the mutex.
   void post(int to, Message message);
+  void defer(std::function<void()> function);
   void handle(Message message);
   void answer(Call call, const Message& decision);
   /// Reports go out one collective at a time, in the agreed order.
@@ -128,7 +130,9 @@ class Job {
   std::condition_variable progress_;
   std::deque<std::pair<int, Message>> outbox_;
   /// To be called by the job's thread, without the mutex.
-  std::deque<std::function<void()>> deferred_;
+  std::vector<std::function<void()>> deferred_;
+  /// Whether there may be anything in those two.
+  std::atomic<bool> has_work_{true};
   std::map<std::uint64_t, Call> calls_;
   std::uint64_t call_count_ = 0;
   /// Calls whose `then` has not returned.
