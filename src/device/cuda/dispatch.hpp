@@ -1,16 +1,34 @@
 // Which kernel, or which library call, runs each built-in op on a GPU.
 #pragma once
 
+#include <bit>
+
 #include "device/cuda/blas.hpp"
+#include "kernels/formulas.hpp"
 
 namespace troupe::detail {
 
 /// A visitor for `Op`. An op that has no overload here, and is not a `PortableOp`, does not
 /// compile.
 struct CudaDispatch {
-  void operator()(const op::Map& map) const { launch_map(queue, kernels::plan_map(map, views)); }
+  static constexpr std::size_t small_bytes = std::size_t{128} << 10;
+
   void operator()(const op::Reduce& reduce) const { launch_reduce(queue, reduce, views); }
   void operator()(const op::Softmax& softmax) const { launch_softmax(queue, softmax, views); }
+
+  void operator()(const op::Map& map) const {
+    const View& out = views[0];
+    const auto bits = std::bit_cast<Index>(map.constants[0]);
+    const std::size_t bytes = out.layout.count() * size_of(out.type);
+    const bool sets_bytes = map.formula == kernels::Formulas::id<kernels::formula::Identity>() &&
+                            map.constant_mask == 1 && (bits == 0 || size_of(out.type) == 1) &&
+                            out.memory == Memory::device && !out.lent && out.layout.contiguous();
+    if (!sets_bytes || queue.in_graph() || bytes > small_bytes)
+      return launch_map(queue, kernels::plan_map(map, views));
+    // That takes the host less than half as long as a launch.
+    const SynchronizingCall first_fill(!std::exchange(queue.has_filled, true));
+    check(cudaMemsetAsync(out.data, static_cast<std::uint8_t>(bits), bytes, queue.stream()));
+  }
 
   void operator()(const op::Copy& /*copy*/) const {
     const kernels::MapPlan plan = kernels::plan_copy(views);
@@ -18,7 +36,7 @@ struct CudaDispatch {
     const bool on_host = views[0].memory == Memory::pinned && views[1].memory == Memory::pinned;
     const std::size_t bytes = plan.count * size_of(plan.type);
     // In a graph, a small copy starts sooner as a kernel than on a copy engine.
-    const bool small = queue.in_graph() && bytes <= (std::size_t{128} << 10);
+    const bool small = queue.in_graph() && bytes <= small_bytes;
     if (is_plain_copy(plan) && small && try_kernel_copy(queue, views[0], views[1], bytes)) return;
     if (is_plain_copy(plan) && !on_host) {
       // The driver has kernels of its own for some copies.

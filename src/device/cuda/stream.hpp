@@ -39,6 +39,8 @@ class CudaQueue : public DeviceStream, public kernels::Queue {
   bool provisional = false;
   /// Set once it has had a `cudaMemcpyAsync`.
   bool has_copied = false;
+  /// Likewise a `cudaMemsetAsync`.
+  bool has_filled = false;
 
  private:
   int sm_count_;
