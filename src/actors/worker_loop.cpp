@@ -16,7 +16,7 @@ constexpr int commands_between_polls = 16;
 constexpr Clock::duration time_slice = 50ms;
 constexpr Clock::duration busy_poll_period = 20us;
 // The same, while nothing waits for the device.
-constexpr Clock::duration unawaited_poll_period = 100us;
+constexpr Clock::duration unawaited_poll_period = 500us;
 
 }  // namespace
 

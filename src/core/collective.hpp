@@ -18,6 +18,8 @@ struct Address {
   /// Among that process's own.
   int gpu = 0;
   int worker = 0;
+
+  bool operator==(const Address&) const = default;
 };
 
 /// How much one agreement between processes covers.
@@ -40,6 +42,8 @@ struct Proposal {
   /// all processes have the same, only the first is agreed on.
   Scope scope = Scope::call;
   std::uint64_t digest = 0;
+
+  bool operator==(const Proposal&) const = default;
 };
 
 struct Collective {
@@ -61,6 +65,8 @@ struct Collective {
     /// a `reduce` or `reduce_scatter` between GPUs has a `spare`, as large as its input, unless
     /// the collective `is_direct`.
     int in = -1, out = -1, spare = -1;
+
+    bool operator==(const Member&) const = default;
   };
 
   /// The rank of the member that is this worker of this process.
@@ -78,6 +84,7 @@ struct Collective {
     return std::ranges::is_sorted(members, {}, &Member::leader_rank);
   }
   bool crosses_processes() const { return proposal.processes.size() > 1; }
+  bool operator==(const Collective&) const = default;
 
   Kind kind = Kind::all_reduce;
   ReduceOp op = ReduceOp::sum;

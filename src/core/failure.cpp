@@ -75,14 +75,16 @@ bool Upstream::resolve() {
   return failure || open.empty();
 }
 
-bool Upstream::can_fail_only_with_job() const {
-  return std::ranges::all_of(open, &Verdict::can_fail_only_with_job);
+bool Upstream::can_fail_only_with(const void* cause) const {
+  return std::ranges::all_of(open,
+                             [&](const VerdictPtr& each) { return each->only_with() == cause; });
 }
 
 VerdictPtr Upstream::verdict(Verdict::Check check, FlagRefs flags) const {
   if (!check && open.size() <= 1) return open.empty() ? nullptr : open.front();
-  const bool only_with_job = !check && can_fail_only_with_job();
-  return std::make_shared<Verdict>(open, std::move(check), std::move(flags), only_with_job);
+  const void* only_with =
+      !check && can_fail_only_with(open[0]->only_with()) ? open[0]->only_with() : nullptr;
+  return std::make_shared<Verdict>(open, std::move(check), std::move(flags), only_with);
 }
 
 }  // namespace troupe::detail

@@ -68,9 +68,12 @@ class Verdict {
   Verdict() = default;
   explicit Verdict(FlagRef flag) : flags_{std::move(flag)} {}
   explicit Verdict(FailurePtr failure) : closed_(true), failure_(std::move(failure)) {}
+  /// For `only_with`: the job of processes.
+  static constexpr char job = 0;
+
   /// `flags` show the device what `check` will find.
-  Verdict(std::vector<VerdictPtr> upstream, Check check, FlagRefs flags, bool only_with_job)
-      : only_with_job_(only_with_job),
+  Verdict(std::vector<VerdictPtr> upstream, Check check, FlagRefs flags, const void* only_with)
+      : only_with_(only_with),
         upstream_(std::move(upstream)),
         check_(std::move(check)),
         flags_(std::move(flags)) {}
@@ -79,8 +82,8 @@ class Verdict {
   /// Both are null, unless it was made of them.
   const Undoing& parts() const { return parts_; }
 
-  /// It can fail only because the whole job of processes has.
-  bool can_fail_only_with_job() const { return only_with_job_; }
+  /// If it is set, the verdict can fail only because this has: a connection, or `job`.
+  const void* only_with() const { return only_with_; }
 
   bool open() const { return !closed_.load(std::memory_order_acquire); }
   /// Null while open, and if the results are good.
@@ -101,7 +104,7 @@ class Verdict {
  private:
   void close(FailurePtr failure);
 
-  const bool only_with_job_ = false;
+  const void* const only_with_ = nullptr;
   std::mutex mutex_;
   std::atomic<bool> closed_{false};
   FailurePtr failure_;
@@ -122,8 +125,9 @@ struct Upstream {
   void add(const Upstream& other);
   /// Looks at the open verdicts again. True once it is known whether the data is good.
   bool resolve();
-  /// Whether that holds for all of the open verdicts.
-  bool can_fail_only_with_job() const;
+  /// See `Verdict::only_with`. It is about all of the open verdicts.
+  bool can_fail_only_with(const void* cause) const;
+  bool can_fail_only_with_job() const { return can_fail_only_with(&Verdict::job); }
   /// The verdict of a command that runs on this data. Null if its results are known to be good.
   VerdictPtr verdict(Verdict::Check check = {}, FlagRefs flags = {}) const;
 };

@@ -34,16 +34,23 @@ OperandList& OperandList::operator=(OperandList&& other) noexcept {
 }
 
 std::uint64_t* OperandList::spill(std::size_t words) {
-  spilled_.insert(spilled_.end(), words_.begin(), words_.begin() + std::exchange(size_, 0));
-  spilled_.resize(spilled_.size() + words);
-  return &spilled_[spilled_.size() - words];
+  if (spilled_.use_count() != 1) {
+    const std::span<const std::uint64_t> so_far = this->words();
+    auto own = std::make_shared<std::vector<std::uint64_t>>();
+    own->reserve(2 * (so_far.size() + words));
+    own->assign(so_far.begin(), so_far.end());
+    spilled_ = std::move(own);
+    size_ = 0;
+  }
+  spilled_->resize(spilled_->size() + words);
+  return &(*spilled_)[spilled_->size() - words];
 }
 
 void OperandList::push_back(const BufferSpec& buffer, DType type, Access access,
                             const Layout& layout) {
   const auto rank = static_cast<std::uint8_t>(layout.rank());
   const std::size_t words = 4 + (std::size_t{2} * rank);
-  const bool fits = spilled_.empty() && size_ + words <= words_.size();
+  const bool fits = !spilled_ && size_ + words <= words_.size();
   std::uint64_t* word = fits ? &words_[std::exchange(size_, size_ + words)] : spill(words);
   *word++ = std::bit_cast<std::uint64_t>(Header{buffer.worker, buffer.memory, type, access, rank});
   *word++ = buffer.id;

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -55,13 +56,14 @@ class OperandList {
 
  private:
   std::span<const std::uint64_t> words() const {
-    return spilled_.empty() ? std::span(words_).first(size_) : std::span(spilled_);
+    return spilled_ ? std::span<const std::uint64_t>(*spilled_) : std::span(words_).first(size_);
   }
   /// Makes room for this many more words in `spilled_`.
   std::uint64_t* spill(std::size_t words);
 
-  /// Holds all the words once `words_` is too small.
-  std::vector<std::uint64_t> spilled_;
+  /// Holds all the words once `words_` is too small. Copies share it, since several workers that
+  /// free a sender's memory at once would queue for a lock.
+  std::shared_ptr<std::vector<std::uint64_t>> spilled_;
   std::size_t size_ = 0;
   std::array<std::uint64_t, 32> words_;
 };

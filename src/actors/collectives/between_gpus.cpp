@@ -84,7 +84,10 @@ VerdictPtr GpuCollective::enqueue(const Leader& own, Route& route) {
   exchange(own, route);
   if (FailurePtr failure = launch_->failure()) return std::make_shared<Verdict>(std::move(failure));
   run_kernels(own.executor.resources().device(), own.stream, route.after);
-  return own.executor.claimed().upstream.verdict(launch_->check_for(own.executor));
+  Upstream& upstream = own.executor.claimed().upstream;
+  if (upstream.open.empty()) return launch_->verdict(own.executor);
+  upstream.open.push_back(launch_->verdict(own.executor));
+  return upstream.verdict();
 }
 
 }  // namespace troupe::detail

@@ -48,7 +48,7 @@ VerdictPtr ProcessCollective::enqueue(const Leader& own, Route& route) {
   if (FailurePtr failure = launch().failure()) return std::make_shared<Verdict>(std::move(failure));
   run_kernels(own.executor.resources().device(), own.stream, route.after);
   // The inputs' open verdicts are left out: if one of them fails, so does this.
-  return own_launch().job_verdict(own.executor);
+  return launch().verdict(own.executor);
 }
 
 VerdictPtr ProcessCollective::enqueue_with_relay(const Leader& own, Route& route) {
@@ -75,7 +75,7 @@ VerdictPtr ProcessCollective::enqueue_with_relay(const Leader& own, Route& route
     relay().finish(own.stream);
   });
   if (FailurePtr failure = launch().failure()) return std::make_shared<Verdict>(std::move(failure));
-  const VerdictPtr with_job = own_launch().job_verdict(own.executor);
+  const VerdictPtr with_job = launch().verdict(own.executor);
   return keeps_outputs ? std::make_shared<Verdict>(Verdict::Undoing{heard, with_job})
                        : Upstream{nullptr, {with_job, heard}}.verdict();
 }

@@ -12,6 +12,7 @@ int CollectiveMeeting::rank_of(const Executor& executor) const {
 }
 
 const Upstream& CollectiveMeeting::judge_inputs(Executor& executor, const Command& command) {
+  if (!has_doubts() && !plan_->crosses_processes()) return executor.claimed().upstream = {};
   // The first to come judges. `std::call_once` would make a system call, and the others would
   // sleep.
   while (!judged_) {

@@ -43,10 +43,10 @@ class GpuGraphs final : public GraphMeeting {
     GraphRun::Variant* variant = own.graph.find(key);
     VerdictPtr verdict;
     launch().attempt(executor, own.command, [&] {
+      Upstream upstream = executor.claimed().upstream;
+      upstream.open.push_back(launch().verdict(executor));
       verdict = own.graph.prepare_latches(own.graph.make_verdict(
-          executor.claimed().upstream,
-          [&](int node) { return own.graph.piece().next_collective[node] < 0; },
-          launch().check_for(executor)));
+          upstream, [&](int node) { return own.graph.piece().next_collective[node] < 0; }));
       if (variant != nullptr) own.graph.update(*variant);
     });
     if (variant == nullptr && own.graph.may_capture()) variant = capture(own, std::move(key));

@@ -111,7 +111,7 @@ class ProcessGraphs final : public GraphMeeting {
     }
     // With no relay, the inputs can fail only with the job.
     if (!relays) so_far = {};
-    so_far.open.insert(so_far.open.begin(), own_launch().job_verdict(own.executor));
+    so_far.open.insert(so_far.open.begin(), launch().verdict(own.executor));
     if (heard) so_far.open.push_back(heard);
     checks.verdict = own.graph.prepare_latches(
         own.graph.make_verdict(so_far, [&](int node) { return piece.next_collective[node] < 0; }),

@@ -9,7 +9,14 @@
 namespace troupe::detail {
 
 void JointLaunch::prepare(Executor& executor, const Command& command, int leader_rank) {
-  if (leader_rank != 0 || executor.resources().connections().contains(plan_.leaders)) return;
+  Connections& connections = executor.resources().connections();
+  if (connections.contains(plan_.leaders)) {
+    const void* connection = connections[plan_.leaders].status.get();
+    std::erase_if(executor.claimed().upstream.open,
+                  [&](const VerdictPtr& each) { return each->only_with() == connection; });
+    return;
+  }
+  if (leader_rank != 0) return;
   try {
     id_ = executor.resources().device().make_communicator_id();
   } catch (...) {
@@ -96,10 +103,11 @@ FailurePtr JointLaunch::failure() const {
   return failure_;
 }
 
-Verdict::Check JointLaunch::check_for(Executor& executor) const {
-  return [status = executor.resources().connections()[plan_.leaders].status] {
-    return status->failure();
-  };
+VerdictPtr JointLaunch::verdict(Executor& executor) const {
+  // A connection's status is let go of only by its last verdict, so its address is not used again.
+  const VerdictPtr& status = executor.resources().connections()[plan_.leaders].status;
+  return std::make_shared<Verdict>(
+      std::vector<VerdictPtr>{}, [status] { return status->failure(); }, FlagRefs{}, status.get());
 }
 
 }  // namespace troupe::detail

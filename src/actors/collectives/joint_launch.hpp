@@ -23,7 +23,8 @@ class JointLaunch {
   virtual ~JointLaunch() = default;
 
   /// Each leader calls this before it offers. If the leaders have no communicator yet, the first
-  /// makes its id. If it cannot, its claim fails.
+  /// makes its id. If it cannot, its claim fails. If they have, the claim loses the verdicts that
+  /// `verdict` will stand for, so that a row of collectives shares none between threads.
   void prepare(Executor& executor, const Command& command, int leader_rank);
 
   /// Calls `work`, which must not use the communicator. If it throws, the launch has failed.
@@ -44,9 +45,9 @@ class JointLaunch {
 
   /// Null unless it has failed.
   FailurePtr failure() const;
-  /// For the verdict of what was launched. A collective whose communicator is aborted later ends
-  /// early and reports success, so this asks the connection.
-  virtual Verdict::Check check_for(Executor& executor) const;
+  /// For what a leader has launched, its inputs aside. A collective whose communicator is aborted
+  /// later ends early and reports success, so this asks the connection.
+  virtual VerdictPtr verdict(Executor& executor) const;
 
  protected:
   const Collective& plan() const { return plan_; }

@@ -38,17 +38,13 @@ void ProcessLaunch::end(Executor& executor, const Launched& launched) {
   agreement_->end_turn(collective_);
 }
 
-Verdict::Check ProcessLaunch::check_for(Executor& executor) const {
-  return [status = executor.resources().connections()[plan().leaders].status,
-          &shared = executor.shared()] {
+VerdictPtr ProcessLaunch::verdict(Executor& executor) const {
+  const auto check = [status = executor.resources().connections()[plan().leaders].status,
+                      &shared = executor.shared()] {
     if (shared.job().failed() && status->open()) fail_with_job(shared, *status);
     return status->failure();
   };
-}
-
-VerdictPtr ProcessLaunch::job_verdict(Executor& executor) const {
-  return std::make_shared<Verdict>(std::vector<VerdictPtr>{}, check_for(executor), FlagRefs{},
-                                   /*only_with_job=*/true);
+  return std::make_shared<Verdict>(std::vector<VerdictPtr>{}, check, FlagRefs{}, &Verdict::job);
 }
 
 const VerdictPtr& ProcessLaunch::heard(Executor& executor) {

@@ -18,9 +18,8 @@ class ProcessLaunch final : public JointLaunch {
   /// Each leader calls this once it has launched or skipped.
   void end(Executor& executor, const Launched& launched);
 
-  Verdict::Check check_for(Executor& executor) const override;
-  /// For what a leader has launched. It fails only with the job.
-  VerdictPtr job_verdict(Executor& executor) const;
+  VerdictPtr verdict(Executor& executor) const override;
+
   /// One verdict for all leaders, which fails if their relays bring an error.
   const VerdictPtr& heard(Executor& executor);
 

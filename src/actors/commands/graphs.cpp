@@ -60,8 +60,8 @@ GraphRun::Key GraphRun::addresses() const {
   return key;
 }
 
-VerdictPtr GraphRun::make_verdict(const Upstream& upstream, const std::function<bool(int)>& chosen,
-                                  Verdict::Check extra) {
+VerdictPtr GraphRun::make_verdict(const Upstream& upstream,
+                                  const std::function<bool(int)>& chosen) {
   Flags& flags = resources_.flags();
   std::vector<Verdict::Check> checks;
   FlagRefs taken;
@@ -76,7 +76,7 @@ VerdictPtr GraphRun::make_verdict(const Upstream& upstream, const std::function<
     checks.emplace_back([late = late_failure_] { return late->failure(); });
     taken.push_back(late_failure_->flags().at(0));
   }
-  if (extra) checks.push_back(std::move(extra));
+
   if (checks.empty()) return upstream.verdict();
   const auto first_failure = [checks = std::move(checks)]() -> FailurePtr {
     for (const Verdict::Check& check : checks) {

@@ -32,10 +32,9 @@ class GraphRun {
   Key addresses() const;
 
   /// Takes flags for the nodes that check indices, of those that `chosen` accepts. Returns a
-  /// verdict that covers those, `upstream` and `extra`. Each node must be chosen once before it is
+  /// verdict that covers those and `upstream`. Each node must be chosen once before it is
   /// enqueued.
-  VerdictPtr make_verdict(const Upstream& upstream, const std::function<bool(int node)>& chosen,
-                          Verdict::Check extra = {});
+  VerdictPtr make_verdict(const Upstream& upstream, const std::function<bool(int node)>& chosen);
   /// Call it with the verdict of the whole run, before any node is enqueued. Returns the verdict to
   /// use in its place. The graph's latches also read `extra`.
   VerdictPtr prepare_latches(VerdictPtr verdict, const FlagRefs& extra = {});

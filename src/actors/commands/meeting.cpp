@@ -40,7 +40,9 @@ void Meeting::offer_as_runner(Executor& executor) {
 }
 
 void Meeting::offer(Executor& executor) {
-  member_of(executor.worker()).offered = true;
+  Member& member = member_of(executor.worker());
+  if (member.upstream.failure || !member.upstream.open.empty()) has_doubts_ = true;
+  member.offered = true;
   // Once a member has failed, the count may never be complete.
   const auto has_failed = [&](int worker) { return executor.shared().health(worker).failed(); };
   if (++offers_ == members_.size() || std::ranges::any_of(workers_, has_failed))
@@ -74,6 +76,7 @@ Step Meeting::await_outcome(Executor& executor, int runner) {
 
 Upstream Meeting::joint_upstream() const {
   Upstream upstream;
+  if (!has_doubts_) return upstream;
   for (const Member& member : members_) upstream.add(member.upstream);
   return upstream;
 }

@@ -62,6 +62,8 @@ class Meeting : public Task {
   /// The step to return until `runner` has published its outcome. Throws if it is marked as stuck,
   /// since it may yet use this worker's buffers at any time.
   Step await_outcome(Executor& executor, int runner);
+  /// False if all members have offered inputs that are known to be good.
+  bool has_doubts() const { return has_doubts_; }
   /// Whether the inputs of all members are good.
   Upstream joint_upstream() const;
 
@@ -81,6 +83,7 @@ class Meeting : public Task {
   std::vector<Member> members_;
   /// How many have offered. It is set past the number of members to cancel the meeting.
   std::atomic<std::size_t> offers_{0};
+  std::atomic<bool> has_doubts_{false};
 };
 
 }  // namespace troupe::detail

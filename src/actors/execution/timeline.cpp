@@ -129,6 +129,12 @@ bool Timeline::order(Lane lane, Point point) {
 }
 
 void Timeline::order(Lane lane, const EventRef& event) {
+  LaneState& state = lanes_[lane];
+  // Another worker often offers an event that this one has given it, or has just had from it.
+  const std::tuple where(event->owner().worker, event->lane, event->tick);
+  if (event->tick != 0 && (std::exchange(state.last_awaited, where) == where ||
+                           (event->owner().worker == worker_ && event->lane == lane)))
+    return;
   // Small collectives in a row share an event, but none may come to depend on this wait.
   if (lane == collective_lane_) watch_collectives();
   device_.wait(stream(lane), *event);

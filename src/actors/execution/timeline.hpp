@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "core/streams.hpp"
@@ -100,6 +101,8 @@ class Timeline {
     std::deque<Marker> markers;
     /// For each other lane, the latest tick that this one has waited for.
     std::vector<std::uint64_t> follows;
+    /// The worker, lane and tick of the latest event that it has waited for.
+    std::tuple<int, Lane, std::uint64_t> last_awaited;
     /// The beginnings of the latest ops' names, by tick.
     std::array<std::array<char, 32>, 512> labels{};
   };

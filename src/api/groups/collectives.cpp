@@ -157,17 +157,17 @@ Tensors send_collective(const GroupState& group, const CollectiveCall& how, cons
     call.reject("there are {} tensors, but {} outputs", tensors.size(), out.size());
   if (tensors.empty()) return {};
 
-  const auto plan = std::make_shared<Collective>(group.outline);
-  plan->kind = how.kind;
-  plan->op = how.op;
-  plan->root = how.root;
+  Collective plan = group.outline;
+  plan.kind = how.kind;
+  plan.op = how.op;
+  plan.root = how.root;
   const Tensor& sample = tensors[0];
-  if (plan->reduces()) check_op(call, how.op, sample);
-  if (plan->crosses_processes()) plan->proposal.signature = signature_of(how, *plan, sample);
+  if (plan.reduces()) check_op(call, how.op, sample);
+  if (plan.crosses_processes()) plan.proposal.signature = signature_of(how, plan, sample);
   const Shape shape = result_shape(call, how.kind, sample.shape(), std::ssize(group.ranks));
   const bool rooted = how.kind == CollectiveKind::reduce || how.kind == CollectiveKind::broadcast;
   const bool in_place = rooted || how.kind == CollectiveKind::all_reduce;
-  plan->keeps_outputs = how.keeps_outputs && (in_place || !out.empty());
+  plan.keeps_outputs = how.keeps_outputs && (in_place || !out.empty());
   const auto writes = [&](int rank) {
     return !rooted || (rank == how.root) == (how.kind == CollectiveKind::reduce);
   };
@@ -181,26 +181,26 @@ Tensors send_collective(const GroupState& group, const CollectiveCall& how, cons
     results.push_back(writes(ranks[i]) ? own.result(given, shape, sample.dtype()) : tensors[i]);
   }
   // Other processes must hear of an empty one too, since theirs may not be.
-  if (!plan->crosses_processes() && (sample.count() == 0 || (in_place && group.ranks.size() == 1)))
+  if (!plan.crosses_processes() && (sample.count() == 0 || (in_place && group.ranks.size() == 1)))
     return results;
 
-  const DType type = carried_type(*plan, sample.dtype());
+  const DType type = carried_type(plan, sample.dtype());
   CollectiveOperands operands(how.name, type);
   for (std::size_t i = 0; i < tensors.size(); ++i) {
-    Collective::Member& member = plan->members[ranks[i]];
+    Collective::Member& member = plan.members[ranks[i]];
     if (!writes(ranks[i]) || !in_place) member.in = operands.add(tensors[i], Access::read);
     if (writes(ranks[i])) {
-      const bool updates = in_place && plan->reduces();
+      const bool updates = in_place && plan.reduces();
       member.out = operands.add(results[i], updates ? Access::update : Access::write,
                                 !in_place && may_overlap(tensors[i], results[i]));
       if (updates) member.in = member.out;
     }
-    if (needs_spare(*plan, ranks[i]))
+    if (needs_spare(plan, ranks[i]))
       member.spare =
           operands.add(Call(how.name, {&tensors[i]}).make(sample.shape(), type), Access::write);
   }
-  dispatch(call, plan, operands, how.wait);
-  operands.copy_back(plan->crosses_processes());
+  dispatch(call, group.share(std::move(plan)), operands, how.wait);
+  operands.copy_back(group.outline.crosses_processes());
   return results;
 }
 

@@ -61,6 +61,13 @@ void GroupState::check_rank(const Call& call, int rank) const {
     call.reject("there is no rank {}; use 0 to {}", rank, ranks.size() - 1);
 }
 
+detail::CollectivePtr GroupState::share(Collective plan) const {
+  const std::lock_guard lock(mutex_);
+  if (!last_plan_ || *last_plan_ != plan)
+    last_plan_ = std::make_shared<const Collective>(std::move(plan));
+  return last_plan_;
+}
+
 namespace {
 
 // A send and its receive are a broadcast in a group of two.

@@ -19,6 +19,8 @@ struct GroupState {
   /// Throws unless the worker is a member.
   int rank_of(const Call& call, const Worker& worker) const;
   void check_rank(const Call& call, int rank) const;
+  /// The same plan as last time is the same object, so that workers seldom have one to free.
+  CollectivePtr share(Collective plan) const;
 
   RuntimePtr runtime;
   std::vector<int> ranks;
@@ -26,6 +28,10 @@ struct GroupState {
   std::vector<Worker> workers;
   /// A collective on this group, with all that does not depend on the call.
   Collective outline;
+
+ private:
+  mutable std::mutex mutex_;
+  mutable CollectivePtr last_plan_;
 };
 
 struct CollectiveCall {
