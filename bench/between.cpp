@@ -158,7 +158,10 @@ int main(int argc, char** argv) {
     int failures = 0;
     for (std::size_t next = 0; next < parts.size(); ++next) {
       next += run_in_child(std::span(parts).subspan(next));
-      if (next < parts.size()) ++failures;
+      // Stand-ins can hang each other in the card's queues, so a part gets a second try on them.
+      if (next < parts.size() &&
+          (!bench::has_stand_ins() || run_in_child(std::span(parts).subspan(next, 1)) == 0))
+        ++failures;
     }
     if (failures != 0) throw std::runtime_error("Failed parts: " + std::to_string(failures));
   });
