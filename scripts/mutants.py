@@ -2,7 +2,8 @@
 """Takes out each kind of wait or lifetime hold in turn, and expects a test to fail.
 
 It works on a copy of the source in build-mutants/, built host-only. Most mutants must be
-reported by the checker, whichever side wins the race.
+reported by the checker, whichever side wins the race. Arguments choose the mutants whose
+names contain one of them.
 """
 
 import re
@@ -17,6 +18,7 @@ COPY = ROOT / "build-mutants"
 SUITES = ["Lifetime", "GraphCollectives", "Streams", "RandomPrograms", "Equivalence.Recorded"]
 SUITES += ["Sharing", "Loading"]
 TESTS = ":".join(f"*{suite}*/host" for suite in SUITES) + ":SimulatedGpus.*"
+JOB_TESTS = "Jobs.Launch*:*NoStepCounts*/host:Jobs.PassEveryScenario*"
 
 
 class Mutant(NamedTuple):
@@ -24,6 +26,7 @@ class Mutant(NamedTuple):
     file: str
     before: str
     after: str
+    tests: str = TESTS
 
 
 MUTANTS = [
@@ -82,6 +85,41 @@ MUTANTS = [
         "",
     ),
     Mutant(
+        "the notice that relays a failure between processes",
+        "actors/collectives/failure_relay.cpp",
+        "route.exchanges.push_back({Exchange::Kind::all_reduce, words, words, 0, ReduceOp::max});",
+        "",
+        JOB_TESTS,
+    ),
+    Mutant(
+        "the copy from which processes put outputs back",
+        "actors/collectives/failure_relay.cpp",
+        "first.push_back({op::Copy{}, {before, now}});",
+        "",
+        JOB_TESTS,
+    ),
+    Mutant(
+        "the other processes' captures",
+        "actors/collectives/in_process_graphs.cpp",
+        "number : all.captures",
+        "number : own.graph.captures_for(key)",
+        JOB_TESTS,
+    ),
+    Mutant(
+        "the comparison of processes' runs",
+        "schedule/call_matcher.cpp",
+        "proposal.digest == sample.digest",
+        "true",
+        JOB_TESTS,
+    ),
+    Mutant(
+        "the flags that stop an update, in one process or in several processes",
+        "core/failure.cpp",
+        "flags.insert(flags.end(), flags_.begin(), flags_.end());",
+        "",
+        JOB_TESTS,
+    ),
+    Mutant(
         "the gate around a user's function",
         "actors/commands/launch.cpp",
         "const SynchronizingCall may_wait;",
@@ -132,10 +170,10 @@ MUTANTS = [
 ]
 
 
-def first_failure() -> str | None:
+def first_failure(names: str) -> str | None:
     build = ["cmake", "--build", str(COPY / "build"), "--target", "troupe_tests"]
     subprocess.run(build, check=True, stdout=subprocess.DEVNULL)
-    tests = [str(COPY / "build/tests/troupe_tests"), f"--gtest_filter={TESTS}", "--gtest_fail_fast"]
+    tests = [str(COPY / "build/tests/troupe_tests"), f"--gtest_filter={names}", "--gtest_fail_fast"]
     # A mutant may also make the tests hang.
     done = subprocess.run(
         ["env", "TROUPE_TEST_CHECK=1", "timeout", "90", *tests],
@@ -156,11 +194,13 @@ def main() -> None:
     off = [f"-DTROUPE_{part}=OFF" for part in ("CUDA", "MPI", "BENCH", "INSTALL")]
     configure = ["cmake", "-GNinja", "-S", str(COPY), "-B", str(COPY / "build"), *off]
     subprocess.run([*configure, "-DCMAKE_BUILD_TYPE=None"], check=True, stdout=subprocess.DEVNULL)
-    if failure := first_failure():
-        sys.exit(f"The tests fail without a mutant: {failure}")
+    chosen = [each for each in MUTANTS if any(word in each.name for word in sys.argv[1:] or [""])]
+    for names in {mutant.tests for mutant in chosen}:
+        if failure := first_failure(names):
+            sys.exit(f"The tests fail without a mutant: {failure}")
 
     survivors = []
-    for mutant in MUTANTS:
+    for mutant in chosen:
         path = COPY / "src" / mutant.file
         original = path.read_text()
         pattern = r"\s*".join(map(re.escape, re.findall(r"\w+|\S", mutant.before)))
@@ -168,7 +208,7 @@ def main() -> None:
         if count != 1:
             sys.exit(f"{mutant.file} has {count} places for: {mutant.name}")
         path.write_text(changed)
-        failure = first_failure()
+        failure = first_failure(mutant.tests)
         path.write_text(original)
         print(f"Without {mutant.name}: {failure or 'NO TEST FAILS'}", flush=True)
         if failure is None:

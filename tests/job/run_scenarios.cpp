@@ -1,5 +1,6 @@
 // Recorded programs across processes, and failures that only a device finds.
 #include <random>
+#include <thread>
 
 #include "job/scenarios.hpp"
 #include "support/hold.hpp"
@@ -55,6 +56,29 @@ void runs_that_one_process_does_otherwise(Runtime& runtime) {
       for (const Tensor& own : x) EXPECT_THAT(floats(own), Each(run * group.size())) << run;
     }
   }
+}
+
+// Where a process has several workers, the groups' launches must still come in one order.
+void a_run_with_several_groups(Runtime& runtime) {
+  const int each = runtime.world().size() / runtime.process_count();
+  std::vector<Group> groups;
+  std::vector<Tensors> x;
+  for (int worker = 0; worker < each; ++worker) {
+    std::vector<int> ranks;
+    for (int rank = worker; rank < runtime.world().size(); rank += each) ranks.push_back(rank);
+    x.push_back(filled(groups.emplace_back(runtime.world().subgroup(ranks)), 1));
+  }
+  const Program program = record([&] {
+    for (int worker = 0; worker < each; ++worker) groups[worker].all_reduce(x[worker]);
+  });
+  for (int run = 0; run < 2; ++run) {
+    runtime.worker((runtime.process() + run) % each).launch({}, [](LaunchContext& /*context*/) {
+      std::this_thread::sleep_for(5ms);
+    });
+    program.run();
+  }
+  for (const Tensors& own : x)
+    EXPECT_THAT(floats(own[0]), Each(runtime.process_count() * runtime.process_count()));
 }
 
 void runs_that_do_not_match(Runtime& runtime) {
@@ -279,6 +303,7 @@ void random_programs(Runtime& runtime) {
 
 std::vector<std::pair<const char*, Scenario>> run_scenarios() {
   return {{"runs that one process does otherwise", runs_that_one_process_does_otherwise},
+          {"a run with several groups", a_run_with_several_groups},
           {"runs that do not match", runs_that_do_not_match},
           {"a late failure", a_late_failure_changes_no_output},
           {"a bad index in a run", a_bad_index_in_a_run},
