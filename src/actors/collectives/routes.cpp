@@ -162,12 +162,16 @@ class Router {
   void swap_blocks() {
     for (int from = 0; from < size_; ++from) {
       for (int to = 0; to < size_; ++to) {
-        if (is_local(from) && is_local(to)) {
+        // NCCL copies a rank's own block while it sends the others.
+        if (is_local(from) && is_local(to) && !plan_.is_direct()) {
           copy(route_.before, part_of(out(to), from, size_), part_of(in(from), to, size_));
-        } else if (is_local(from)) {
+          continue;
+        }
+        if (is_local(from)) {
           route_.exchanges.push_back(
               one_way(Exchange::Kind::send, part_of(in(from), to, size_), to, true));
-        } else if (is_local(to)) {
+        }
+        if (is_local(to)) {
           route_.exchanges.push_back(
               one_way(Exchange::Kind::receive, part_of(out(to), from, size_), from, false));
         }
