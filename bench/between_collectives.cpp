@@ -32,14 +32,17 @@ Timed raw_row(RawRanks& ranks, bool captured) {
   std::vector<std::shared_ptr<DeviceArray<double>>> arrays(ranks.size());
   ranks.threads.each(
       [&](int rank) { arrays[rank] = std::make_shared<DeviceArray<double>>(small_count); });
-  const auto enqueue = [&ranks, arrays](int rank) {
+  const auto reduce = [&ranks, arrays](int rank) {
     double* data = arrays[rank]->get();
-    for (int i = 0; i < in_a_row; ++i) {
-      check(ncclAllReduce(data, data, small_count, ncclDouble, ncclSum, ranks.communicator(rank),
-                          ranks.stream(rank).get()));
-    }
+    check(ncclAllReduce(data, data, small_count, ncclDouble, ncclSum, ranks.communicator(rank),
+                        ranks.stream(rank).get()));
   };
-  ranks.seconds(1, enqueue);
+  const auto enqueue = [reduce](int rank) {
+    for (int i = 0; i < in_a_row; ++i) reduce(rank);
+  };
+  // The first call connects the ranks. One that ran ahead then could hold up the others in the
+  // driver.
+  ranks.seconds(1, reduce);
   Timed row = [&ranks, enqueue] { return ranks.seconds(1, enqueue); };
   if (captured)
     row = [&ranks, arrays, graphs = ranks.capture(enqueue)] { return ranks.seconds(1, graphs); };
