@@ -188,7 +188,7 @@ def first_failure(names: str) -> str | None:
 
 
 def main() -> None:
-    for folder in ("cmake", "examples", "include", "kernels", "src", "tests"):
+    for folder in ("bench", "cmake", "examples", "include", "kernels", "src", "tests"):
         shutil.copytree(ROOT / folder, COPY / folder, dirs_exist_ok=True)
     shutil.copy(ROOT / "CMakeLists.txt", COPY)
     off = [f"-DTROUPE_{part}=OFF" for part in ("CUDA", "MPI", "BENCH", "INSTALL")]
