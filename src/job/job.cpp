@@ -110,6 +110,18 @@ void Job::report(const AgreementPtr& agreement, Readiness readiness, std::functi
   send_next_report();
 }
 
+bool Job::confirm(const AgreementPtr& agreement, bool captured) {
+  std::unique_lock lock(mutex_);
+  agreement->deadline_ = answer_deadline();
+  post(agreement->processes_[0], {.kind = Message::Kind::report,
+                                  .number = agreement->number_,
+                                  .list = agreement->processes_,
+                                  .readiness = {.may_capture = captured}});
+  progress_.wait(lock, [&] { return !agreement->deadline_ || failure_; });
+  if (failure_) throw Error(*failure_);
+  return agreement->confirmed_;
+}
+
 void Job::send_next_report() {
   if (agreements_.empty()) return;
   Agreement& first = *agreements_.front();
@@ -136,6 +148,11 @@ void Job::decide(const Message& outcome) {
   if (agreements_.empty() || agreements_.front()->number_ != outcome.number)
     return fail_locked({ErrorCode::peer, "a message came out of turn"}, true);
   Agreement& first = *agreements_.front();
+  first.deadline_.reset();
+  if (first.decided_) {
+    first.confirmed_ = outcome.readiness.may_capture;
+    return progress_.notify_all();
+  }
   first.outcome_ = outcome.readiness;
   first.decided_ = true;
   defer(std::move(first.wake_));
@@ -211,8 +228,7 @@ void Job::check_deadlines() {
         return lose(layout_.name(process) + " did not reach a collective");
     }
   }
-  if (!agreements_.empty() && !agreements_.front()->decided_ &&
-      now > agreements_.front()->deadline_.value_or(now))
+  if (!agreements_.empty() && now > agreements_.front()->deadline_.value_or(now))
     return lose(layout_.name(agreements_.front()->processes_[0]) + " did not reach a collective");
   while (!in_flight_.empty() && in_flight_.front().first.expired()) {
     in_flight_.pop_front();

@@ -37,11 +37,12 @@ class Agreement {
   Scope scope_ = Scope::call;
   std::vector<int> processes_;
   std::optional<Message> report_;
-  /// Set once the report has gone out.
+  /// Set while an outcome is awaited.
   std::optional<Clock::time_point> deadline_;
   std::function<void()> wake_;
   std::atomic<bool> decided_{false};
   Readiness outcome_;
+  bool confirmed_ = false;
 };
 
 using AgreementPtr = std::shared_ptr<Agreement>;
@@ -64,6 +65,9 @@ class Job {
                std::function<void(const AgreementPtr&)> then);
   /// This process's members have arrived, or one has failed. `wake` is called once it is decided.
   void report(const AgreementPtr& agreement, Readiness readiness, std::function<void()> wake);
+  /// A second round, for a run whose graphs all have just tried to capture. It blocks, and returns
+  /// whether all have `captured` theirs.
+  bool confirm(const AgreementPtr& agreement, bool captured);
   /// Its leaders have launched all that it covers, so the next may go.
   void release(const AgreementPtr& agreement);
   /// For a collective that has been launched. The job fails unless the result is dropped within the

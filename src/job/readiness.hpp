@@ -20,6 +20,7 @@ struct Readiness {
   std::map<std::vector<int>, CommunicatorId> ids{};
   /// For collectives in a graph: the captures that all could launch.
   std::vector<std::uint64_t> captures{};
+  /// All may capture a new one. In `Job::confirm`, all have.
   bool may_capture = false;
 
   void merge(const Readiness& other) {

@@ -118,9 +118,8 @@ bool fits_in_graphs(const Recording& recording) {
     if (known == nullptr) known = &leaders;
     return *known == leaders;
   };
-  bool has_functions = false;
+
   for (const Node& node : recording.nodes) {
-    has_functions = has_functions || node.function >= 0;
     if (node.in_graph()) continue;
     if (!may_be_captured(node)) return false;
     const Collective& plan = *node.collective;
@@ -129,9 +128,7 @@ bool fits_in_graphs(const Recording& recording) {
       if (!is_only(leaders_of[worker], plan.leaders)) return false;
     }
   }
-  // Processes run the nodes one by one as they capture them, and a function may be called only
-  // once.
-  return across_processes == nullptr || !has_functions;
+  return true;
 }
 
 std::vector<std::vector<Piece>> cut_into_pieces(const Recording& recording,

@@ -29,6 +29,7 @@ void merge_nodes(const Recording& recording, std::vector<std::vector<Piece>>& pi
 // A track's nodes finish in order, and so do the collectives.
 void find_next_collectives(Piece& piece, const Ordering& ordering) {
   std::vector<int> collectives;
+  std::set<int> after_checks;
   for (int node = 0; node < std::ssize(piece.nodes); ++node) {
     if (piece.nodes[node].kind == Node::Kind::captured_collective) collectives.push_back(node);
   }
@@ -37,7 +38,11 @@ void find_next_collectives(Piece& piece, const Ordering& ordering) {
       return ordering.behind[collective][ordering.order[node].track] <= node;
     });
     piece.next_collective.push_back(next == collectives.end() ? -1 : *next);
+    if (next != collectives.end() &&
+        (piece.nodes[node].index_limit >= 0 || piece.nodes[node].function >= 0))
+      after_checks.insert(*next);
   }
+  piece.after_checks.assign(after_checks.begin(), after_checks.end());
 }
 
 bool crosses_between_graphs(const Piece& piece) {

@@ -101,6 +101,8 @@ struct Piece {
   /// For such a graph, by node: the first collective that starts only after it has finished, as a
   /// node's number. -1 if there is none.
   std::vector<int> next_collective{};
+  /// Those of them that follow a node which may fail on the device, rising.
+  std::vector<int> after_checks{};
 };
 
 struct Recording {

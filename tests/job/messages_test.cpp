@@ -59,8 +59,9 @@ TEST(Jobs, SendNoMoreForARunHoweverManyCollectivesItHolds) {
   };
   for (const bool in_graphs : {true, false}) {
     for (const int processes : {2, 8, 64}) {
+      // The run that captures has two more, to confirm that.
       EXPECT_EQ(messages_for(processes, three_runs, {.collectives_in_graphs = in_graphs}),
-                3 * 4 * (processes - 1));
+                ((3 * 4) + (in_graphs ? 2 : 0)) * (processes - 1));
     }
   }
 }
@@ -80,8 +81,8 @@ TEST(Jobs, LaunchARunsCollectivesFromItsGraphsOnceAllHaveCapturedThem) {
     };
   };
   messages_for(2, rotate, {.inject_fault = count});
-  // For each of process 1's two addresses, both processes enqueue it once, and capture it.
-  EXPECT_EQ(exchanges, 2 * 2 * 2);
+  // For each of process 1's two addresses, both processes capture it once.
+  EXPECT_EQ(exchanges, 2 * 2);
 }
 
 TEST(Jobs, SendACollectiveOnTheResultOfOneThatHasNotFinished) {

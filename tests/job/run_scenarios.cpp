@@ -192,6 +192,38 @@ void a_known_failure_in_a_run(Runtime& runtime) {
   for (const Tensor& own : y) EXPECT_THAT(floats(own), Each(world.size()));
 }
 
+void a_function_that_throws_as_it_is_captured(Runtime& runtime) {
+  const Group group = firsts(runtime);
+  const Tensors x = filled(group, 0);
+  std::atomic<bool> throws = runtime.process() == 1, throws_late = false;
+  std::atomic<int> calls = 0;
+  const Program program = record([&] {
+    x[0].worker().launch({.writes = {fill_(x[0], 1)}, .capturable = true},
+                         [&](LaunchContext& context) {
+                           ++calls;
+                           if (throws) throw std::runtime_error("boom");
+                           context.enqueue([&] {
+                             if (throws_late) throw std::runtime_error("bang");
+                           });
+                         });
+    group.all_reduce(x);
+  });
+  program.run();
+  EXPECT_FAILS(user_function, floats(x[0]), "boom");
+  throws = false;
+  calls = 0;
+  for (const bool fails : {false, true, false}) {
+    throws_late = fails && runtime.process() == 1;
+    program.run();
+    if (fails) {
+      EXPECT_FAILS(user_function, floats(x[0]), "bang");
+    } else {
+      EXPECT_THAT(floats(x[0]), Each(group.size()));
+    }
+  }
+  EXPECT_EQ(calls, 1);
+}
+
 DataParallel classifier(const Group& group, bool recorded) {
   const auto model = [](const Replica& replica, const Tensors& shard) {
     const auto [losses, error] =
@@ -308,6 +340,7 @@ std::vector<std::pair<const char*, Scenario>> run_scenarios() {
           {"a late failure", a_late_failure_changes_no_output},
           {"a bad index in a run", a_bad_index_in_a_run},
           {"a known failure in a run", a_known_failure_in_a_run},
+          {"a function that throws", a_function_that_throws_as_it_is_captured},
           {"training runs ahead", training_runs_ahead_of_the_device},
           {"a bad label", a_bad_label_leaves_the_weights_intact},
           {"random programs", random_programs}};

@@ -75,12 +75,12 @@ FailureRelay::Notice& FailureRelay::notice_of(Executor& executor) {
 void FailureRelay::reserve(Executor& executor) { notice_of(executor); }
 
 FailureRelay::FailureRelay(Executor& executor, int leader_rank, VerdictPtr heard)
-    : executor_(executor),
-      notice_(notice_of(executor)),
+    : executor_(&executor),
+      notice_(&notice_of(executor)),
       leader_rank_(leader_rank),
       heard_(std::move(heard)) {}
 
-FlagRef FailureRelay::flag() const { return notice_.pinned; }
+FlagRef FailureRelay::flag() const { return notice_->pinned; }
 
 void FailureRelay::note(DeviceStream& stream, Upstream inputs) const {
   if (!inputs.failure && inputs.can_fail_only_with_job()) return;
@@ -89,9 +89,10 @@ void FailureRelay::note(DeviceStream& stream, Upstream inputs) const {
 }
 
 void FailureRelay::expect_note(Upstream inputs) const {
-  const std::lock_guard lock(notice_.mutex);
-  notice_.notes.emplace_back([inputs = std::move(inputs), words = notice_.words(), heard = heard_,
-                              rank = leader_rank_, process = executor_.shared().layout().process] {
+  const std::lock_guard lock(notice_->mutex);
+  notice_->notes.emplace_back([inputs = std::move(inputs), words = notice_->words(), heard = heard_,
+                               rank = leader_rank_,
+                               process = executor_->shared().layout().process] {
     FailurePtr failure = inputs.failure;
     for (const VerdictPtr& verdict : inputs.open) {
       if (!failure) failure = verdict->settle();
@@ -104,7 +105,7 @@ void FailureRelay::expect_note(Upstream inputs) const {
 }
 
 void FailureRelay::enqueue_note(DeviceStream& stream) const {
-  executor_.resources().device().enqueue(stream, [&notice = notice_] {
+  executor_->resources().device().enqueue(stream, [&notice = *notice_] {
     std::unique_lock lock(notice.mutex);
     const std::function<void()> note = std::move(notice.notes.front());
     notice.notes.pop_front();
@@ -115,7 +116,7 @@ void FailureRelay::enqueue_note(DeviceStream& stream) const {
 
 bool FailureRelay::add_to(Route& route, DeviceStream& stream, std::span<const View> outputs) const {
   if (route.exchanges.empty()) return true;
-  Device& device = executor_.resources().device();
+  Device& device = executor_->resources().device();
   Index bytes = notice_bytes;
   for (const View& output : outputs) bytes += room_for(output);
   std::byte* scratch = nullptr;
@@ -131,7 +132,7 @@ bool FailureRelay::add_to(Route& route, DeviceStream& stream, std::span<const Vi
   const View words =
       as_bits({scratch, DType::i64, Layout::row_major({notice_words}), device.owner()});
   View pinned = words;
-  pinned.data = reinterpret_cast<std::byte*>(notice_.pinned.get());
+  pinned.data = reinterpret_cast<std::byte*>(notice_->pinned.get());
   pinned.memory = Memory::pinned;
   std::vector<Route::Kernel> first{{op::Copy{}, {words, pinned}}};
   route.exchanges.push_back({Exchange::Kind::all_reduce, words, words, 0, ReduceOp::max});
@@ -156,8 +157,8 @@ bool FailureRelay::add_to(Route& route, DeviceStream& stream, std::span<const Vi
 }
 
 void FailureRelay::finish(DeviceStream& stream) const {
-  executor_.resources().device().enqueue(
-      stream, [words = notice_.words(), heard = heard_, &shared = executor_.shared()] {
+  executor_->resources().device().enqueue(
+      stream, [words = notice_->words(), heard = heard_, &shared = executor_->shared()] {
         // An aborted collective leaves anything in the notice.
         if (words[0] != 0 && heard->open() && !shared.job().failed()) {
           const FailurePtr failure = shared.make_failure(read_error(words));
@@ -167,7 +168,7 @@ void FailureRelay::finish(DeviceStream& stream) const {
         }
         std::ranges::fill(words, 0);
       });
-  executor_.resources().device().end_op(stream);
+  executor_->resources().device().end_op(stream);
 }
 
 }  // namespace troupe::detail

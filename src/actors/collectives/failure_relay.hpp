@@ -38,8 +38,8 @@ class FailureRelay {
   struct Notice;
   static Notice& notice_of(Executor& executor);
 
-  Executor& executor_;
-  Notice& notice_;
+  Executor* executor_;
+  Notice* notice_;
   int leader_rank_;
   VerdictPtr heard_;
 };

@@ -1,10 +1,10 @@
 // Each worker reports the captures that it has for this run's addresses. If all have one in common,
-// they launch it. If not, all enqueue their nodes one by one, and also capture them for a later
-// run. So a capture that fails in one process needs no message: the next report leaves it out.
+// they launch it. If not, all capture, and launch once all have confirmed that they did. Should one
+// have failed to, all enqueue their nodes one by one.
 #include "actors/collectives/in_process_graphs.hpp"
 
 #include <algorithm>
-#include <set>
+#include <map>
 
 #include "actors/collectives/graph_meeting.hpp"
 #include "actors/collectives/process_launch.hpp"
@@ -18,22 +18,13 @@ std::uint64_t capture_number(std::uint64_t agreement, bool relays) {
 }
 bool has_relay(std::uint64_t capture) { return capture % 2 == 1; }
 
-/// The collectives, as nodes, that are the first to follow some check of an index.
-std::set<int> after_checks(const Piece& piece) {
-  std::set<int> collectives;
-  for (const int node : piece.varying) {
-    if (piece.nodes[node].index_limit >= 0 && piece.next_collective[node] >= 0)
-      collectives.insert(piece.next_collective[node]);
-  }
-  return collectives;
-}
-
 class ProcessGraphs final : public GraphMeeting {
  public:
   ProcessGraphs(const Piece& piece, const RunContext& run, const LocalAgreementPtr& agreement,
                 int process)
       : GraphMeeting(piece, run,
-                     std::make_unique<ProcessLaunch>(*piece.collective, agreement, 0, process)) {}
+                     std::make_unique<ProcessLaunch>(*piece.collective, agreement, 0, process)),
+        has_functions_(!run.program->functions.empty()) {}
 
   void abandon(Executor& executor, const FailurePtr& failure) override {
     agreement().report_failure(executor, failure);
@@ -55,7 +46,7 @@ class ProcessGraphs final : public GraphMeeting {
   void before_offer(Executor& executor, const Command& command, GraphRun& graph) override {
     if (executor.claimed().upstream.failure) return agreement().report(executor, command);
     agreement().report(executor, command,
-                       {.has_open_verdicts = !after_checks(graph.piece()).empty(),
+                       {.has_open_verdicts = has_functions_ || !graph.piece().after_checks.empty(),
                         .captures = graph.captures_for(graph.addresses()),
                         .may_capture = graph.may_capture()});
   }
@@ -74,10 +65,13 @@ class ProcessGraphs final : public GraphMeeting {
       if (has_relay(number) == all.has_open_verdicts) key.capture = std::max(key.capture, number);
     }
     GraphRun::Variant* variant = own.graph.find(key);
-    // One by one, any node may fail as it is enqueued.
     Checks checks;
-    launch().attempt(own.executor, own.command,
-                     [&] { prepare(own, checks, all.has_open_verdicts || variant == nullptr); });
+    launch().attempt(own.executor, own.command, [&] {
+      checks = prepare(own, all.has_open_verdicts);
+      if (variant != nullptr) own.graph.update(*variant);
+    });
+    if (variant == nullptr && all.may_capture)
+      variant = capture_with_all(own, std::move(key), checks);
 
     FailurePtr failure;
     variant != nullptr ? launch_graph(own, *variant, checks)
@@ -85,18 +79,27 @@ class ProcessGraphs final : public GraphMeeting {
     launch().attempt(own.executor, own.command, [&] {
       if (checks.relay) checks.relay->finish(own.stream);
     });
-    if (variant == nullptr && all.may_capture) {
-      key.capture = capture_number(agreement().number(), all.has_open_verdicts);
-      capture(own, std::move(key), [&](std::size_t node, Route& route, DeviceStream& queue) {
-        if (!all.has_open_verdicts || !checks.relay) return;
-        if (checks.before.contains(static_cast<int>(node))) checks.relay->enqueue_note(queue);
-        add_relay(own, *checks.relay, node, route, queue);
-      });
-    }
     return failure ? std::make_shared<Verdict>(failure) : checks.verdict;
   }
 
-  void prepare(const Leader& own, Checks& checks, bool relays) {
+  // Null unless it has succeeded in every process.
+  GraphRun::Variant* capture_with_all(const Leader& own, GraphRun::Key key, const Checks& checks) {
+    key.capture = capture_number(agreement().number(), checks.relay.has_value());
+    GraphRun::Variant* variant =
+        capture(own, std::move(key), [&](std::size_t node, Route& route, DeviceStream& queue) {
+          if (!checks.relay) return;
+          if (checks.before.contains(static_cast<int>(node))) checks.relay->enqueue_note(queue);
+          add_relay(own, *checks.relay, node, route, queue);
+        });
+    together(own, [&](Communicator&, const GiveUp&) {
+      if (own.executor.worker() == workers()[0])
+        confirmed_ = agreement().confirm(variant != nullptr);
+    });
+    return confirmed_ ? variant : nullptr;
+  }
+
+  Checks prepare(const Leader& own, bool relays) {
+    Checks checks;
     const Piece& piece = own.graph.piece();
     Upstream so_far = member_of(own.executor.worker()).upstream;
     VerdictPtr heard;
@@ -104,7 +107,7 @@ class ProcessGraphs final : public GraphMeeting {
       heard = own_launch().heard(own.executor);
       checks.relay.emplace(own.executor, own.rank, heard).note(own.stream, so_far);
     }
-    for (const int collective : after_checks(piece)) {
+    for (const int collective : piece.after_checks) {
       so_far.open = {own.graph.make_verdict(
           so_far, [&](int node) { return piece.next_collective[node] == collective; })};
       checks.before[collective] = so_far;
@@ -116,10 +119,10 @@ class ProcessGraphs final : public GraphMeeting {
     checks.verdict = own.graph.prepare_latches(
         own.graph.make_verdict(so_far, [&](int node) { return piece.next_collective[node] < 0; }),
         checks.relay ? FlagRefs{checks.relay->flag()} : FlagRefs{});
+    return checks;
   }
 
   void launch_graph(const Leader& own, GraphRun::Variant& variant, const Checks& checks) {
-    launch().attempt(own.executor, own.command, [&] { own.graph.update(variant); });
     together(own, [&](Communicator&, const GiveUp&) {
       for (const auto& [collective, inputs] : checks.before) {
         if (checks.relay) checks.relay->expect_note(inputs);
@@ -130,6 +133,9 @@ class ProcessGraphs final : public GraphMeeting {
 
   // After a `failure` it enqueues only the collectives, which the other processes wait for.
   void enqueue_one_by_one(const Leader& own, Checks& checks, FailurePtr& failure) {
+    // Any node may fail as it is enqueued.
+    if (!checks.relay)
+      launch().attempt(own.executor, own.command, [&] { checks = prepare(own, /*relays=*/true); });
     const Amend amend = [&](std::size_t node, Route& route, DeviceStream& stream) {
       if (!checks.relay) return;
       const auto inputs = checks.before.find(static_cast<int>(node));
@@ -146,7 +152,7 @@ class ProcessGraphs final : public GraphMeeting {
       try {
         if (!failure && !launch().failure()) own.graph.enqueue_node(node, own.stream, nullptr);
       } catch (...) {
-        failure = own.executor.current_failure(own.command, ErrorCode::device);
+        failure = own.executor.current_failure(own.command, ErrorCode::user_function);
       }
     }
   }
@@ -157,6 +163,10 @@ class ProcessGraphs final : public GraphMeeting {
     relay.add_to(route, stream,
                  own.graph.views_of(collective).last(collective.collective->keeps_outputs ? 1 : 0));
   }
+
+  /// A user's function is captured only once, so its graph always has a relay.
+  bool has_functions_;
+  bool confirmed_ = false;
 };
 
 }  // namespace

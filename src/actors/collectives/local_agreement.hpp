@@ -30,6 +30,8 @@ class LocalAgreement {
   const Readiness& outcome() const { return agreement_->outcome(); }
   /// Null unless it must be skipped.
   FailurePtr refusal(const Command& command);
+  /// See `Job::confirm`.
+  bool confirm(bool captured) { return shared_.job().confirm(agreement_, captured); }
   /// Every leader calls this once it has launched or skipped.
   void end_turn(int collective);
 

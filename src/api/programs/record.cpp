@@ -147,8 +147,9 @@ void ProgramState::compile_program(Recorder& recorder) {
     return;
   }
   // Which of the two forms a run takes depends on the other processes.
-  auto inside =
-      in_graphs && fits_in_graphs(recording) ? compile_form(recording, {}, true) : nullptr;
+  auto inside = in_graphs && fits_in_graphs(recording)
+                    ? compile_form(recording, recorder.functions, true)
+                    : nullptr;
   crossing_ = make_crossing_program(
       compile_form(std::move(recording), std::move(recorder.functions), false), std::move(inside));
 }
