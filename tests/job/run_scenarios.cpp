@@ -285,49 +285,67 @@ void a_bad_label_leaves_the_weights_intact(Runtime& runtime) {
   }
 }
 
+/// A value on each rank, and the same in a serial model.
+class RandomCollectives {
+ public:
+  explicit RandomCollectives(Group group) : group_(std::move(group)), model_(group_.size()) {
+    for (const Worker& worker : group_.workers())
+      x_.push_back(worker.full({2 * group_.size()}, group_.rank_of(worker), DType::i32));
+    std::iota(model_.begin(), model_.end(), 0);
+  }
+
+  void send(const std::vector<int>& kinds, bool checks_indices) const {
+    for (const int kind : kinds) {
+      for (const Tensor& each : x_) add_(each, group_.rank_of(each.worker()));
+      if (checks_indices) copy_(x_[0], gather_rows(x_[0], x_[0].worker().arange(0, x_[0].count())));
+      if (kind == 0) group_.all_reduce(x_);
+      if (kind == 1) group_.all_gather(group_.reduce_scatter(x_), x_);
+      if (kind == 2) group_.all_reduce(x_, ReduceOp::max);
+      if (kind == 3) group_.broadcast(x_, 1);
+    }
+  }
+  void model(const std::vector<int>& kinds) {
+    for (const int kind : kinds) {
+      for (std::uint32_t rank = 0; rank < model_.size(); ++rank) model_[rank] += rank;
+      const std::uint32_t most =
+          std::ranges::max(model_, {}, [](auto value) { return static_cast<std::int32_t>(value); });
+      const std::array results{std::reduce(model_.begin(), model_.end()), most, model_[1]};
+      std::ranges::fill(model_, results.at(std::max(kind - 1, 0)));
+    }
+  }
+  void fall_behind() const { delay(x_[0].worker(), {.writes = {x_[0]}}, 1ms); }
+  void check() const {
+    for (const Tensor& each : x_)
+      EXPECT_THAT(each.download<std::int32_t>().get(), Each(static_cast<std::int32_t>(model_[0])));
+  }
+
+ private:
+  Group group_;
+  Tensors x_;
+  std::vector<std::uint32_t> model_;
+};
+
 // All processes draw the same collectives. Each decides for itself which to record.
 void random_programs(Runtime& runtime) {
   for (int seed = 0; seed < setting("TROUPE_TEST_JOB_SEEDS", 6); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 common(seed), own((1000 * seed) + runtime.process());
-    const Group group = seed % 2 == 0 ? firsts(runtime) : runtime.world();
-    Tensors x;
-    for (const Worker& worker : group.workers())
-      x.push_back(worker.full({2 * group.size()}, group.rank_of(worker), DType::i32));
-    std::vector<std::uint32_t> model(group.size());
-    std::iota(model.begin(), model.end(), 0);
+    const auto pick = [](std::mt19937& random, int count) {
+      return static_cast<int>(random() % count);
+    };
+    RandomCollectives values(seed % 2 == 0 ? firsts(runtime) : runtime.world());
     for (int round = 0; round < 3; ++round) {
-      const std::array<unsigned, 3> kinds{static_cast<unsigned>(common() % 4),
-                                          static_cast<unsigned>(common() % 3),
-                                          static_cast<unsigned>(common() % 3)};
-      const bool checks = own() % 3 == 0;
-      const auto send = [&] {
-        for (const unsigned kind : kinds) {
-          for (const Tensor& each : x) add_(each, group.rank_of(each.worker()));
-          if (checks) copy_(x[0], gather_rows(x[0], x[0].worker().arange(0, x[0].count())));
-          if (kind == 0) group.all_reduce(x);
-          if (kind == 1) group.all_gather(group.reduce_scatter(x), x);
-          if (kind == 2) group.all_reduce(x, ReduceOp::max);
-          if (kind == 3) group.broadcast(x, 1);
-        }
-      };
+      const std::vector kinds{pick(common, 4), pick(common, 3), pick(common, 3)};
+      const auto send = [&, checks = pick(own, 3) == 0] { values.send(kinds, checks); };
       Program program = record(send);
       for (int run = 0; run < 4; ++run) {
-        if (own() % 12 == 0) program = record(send);
-        if (own() % 6 == 0) delay(x[0].worker(), {.writes = {x[0]}}, 1ms);
-        own() % 12 == 0 ? send() : program.run();
-        for (const unsigned kind : kinds) {
-          for (std::uint32_t rank = 0; rank < model.size(); ++rank) model[rank] += rank;
-          const std::uint32_t most = std::ranges::max(
-              model, {}, [](auto value) { return static_cast<std::int32_t>(value); });
-          std::ranges::fill(model, kind == 3   ? model[1] + 0
-                                   : kind == 2 ? most
-                                               : std::reduce(model.begin(), model.end()));
-        }
+        if (pick(own, 12) == 0) program = record(send);
+        if (pick(own, 6) == 0) values.fall_behind();
+        pick(own, 12) == 0 ? send() : program.run();
+        values.model(kinds);
       }
     }
-    for (const Tensor& each : x)
-      EXPECT_THAT(each.download<std::int32_t>().get(), Each(static_cast<std::int32_t>(model[0])));
+    values.check();
   }
 }
 
