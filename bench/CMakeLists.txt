@@ -10,6 +10,7 @@ endfunction()
 
 troupe_benchmark(idle.cpp)
 troupe_benchmark(soak.cpp)
+troupe_benchmark(scaling.cpp)
 if(TROUPE_HAS_CUDA)
   troupe_benchmark(overhead.cu)
   troupe_benchmark(kernels.cpp CUDA::cudart)

@@ -25,7 +25,7 @@ ON_GPU = [
     "between",
     "serving",
 ]
-ANYWHERE = ["idle", "soak"]
+ANYWHERE = ["idle", "soak", "scaling"]
 WITH_TORCH = ["small_ops", "train", "kernels"]
 Row = dict[str, Any]
 

@@ -79,6 +79,8 @@ def targets(results: Results) -> Iterator[Target]:
     for workload, peer in results:
         if peer == "data-parallel":
             yield between(workload, "independent", peer, at_least=0.85)
+        elif peer == "ten times":
+            yield between(workload, peer, "once", at_most=15)
         elif peer == "ideal":
             yield between(workload, peer, "troupe", at_least=0.9)
 

@@ -39,8 +39,8 @@ MUTANTS = [
     Mutant(
         "write after read",
         "schedule/hazards.cpp",
-        "if ((writes || entry.writes) &&",
-        "if (entry.writes &&",
+        "if (writes || entry.writes) add_point",
+        "if (entry.writes) add_point",
     ),
     Mutant(
         "a copy's wait for its source's worker",

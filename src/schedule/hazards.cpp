@@ -13,24 +13,23 @@ void add_point(std::vector<Point>& points, Point point) {
 }
 
 void AccessLog::conflicts(Range range, bool writes, std::vector<Point>& points) const {
-  for (const Entry& entry : entries_) {
-    if ((writes || entry.writes) && entry.range.overlaps(range)) add_point(points, entry.point);
-  }
+  entries_.for_each(range, [&](const Entry& entry) {
+    if (writes || entry.writes) add_point(points, entry.point);
+  });
 }
 
 void AccessLog::add(Range range, bool writes, Point point) {
   if (range.empty()) return;
-  // An entry can go if whatever conflicts with it conflicts with the new one, which follows it.
-  std::erase_if(entries_, [&](const Entry& entry) {
-    return range.contains(entry.range) &&
-           (writes || (!entry.writes && entry.point.lane == point.lane));
+  // An entry can go where whatever conflicts with it conflicts with the new one, which follows it.
+  entries_.cut(range, [&](const Entry& entry) {
+    return writes || (!entry.writes && entry.point.lane == point.lane);
   });
-  entries_.push_back({range, point, writes});
+  entries_.insert({range, point, writes});
 }
 
 void AccessLog::forget(std::span<const std::uint64_t> finished) {
-  std::erase_if(entries_,
-                [&](const Entry& entry) { return entry.point.tick <= finished[entry.point.lane]; });
+  entries_.sweep(
+      [&](const Entry& entry) { return entry.point.tick <= finished[entry.point.lane]; });
 }
 
 }  // namespace troupe::detail

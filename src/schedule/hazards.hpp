@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "core/layout.hpp"
+#include "schedule/range_set.hpp"
 
 namespace troupe::detail {
 
@@ -31,8 +31,12 @@ class AccessLog {
   void conflicts(Range range, bool writes, std::vector<Point>& points) const;
   /// The access must have been ordered after its `conflicts`.
   void add(Range range, bool writes, Point point);
-  /// `finished[lane]` is the last tick of that lane that is known to be over.
+  /// `finished[lane]` is the last tick of that lane that is known to be over. A long log may keep
+  /// such accesses for a while.
   void forget(std::span<const std::uint64_t> finished);
+  bool touches(Range range) const {
+    return entries_.any_of(range, [](const Entry& /*any*/) { return true; });
+  }
   std::size_t size() const { return entries_.size(); }
 
  private:
@@ -41,7 +45,7 @@ class AccessLog {
     Point point;
     bool writes;
   };
-  std::vector<Entry> entries_;
+  RangeSet<Entry> entries_;
 };
 
 }  // namespace troupe::detail

@@ -5,6 +5,13 @@
 
 namespace troupe::detail {
 
+namespace {
+
+// The ranges of interleaved views all overlap, so a look at every mark would cost too much.
+constexpr int most_compared = 64;
+
+}  // namespace
+
 Footprint::Footprint(const Layout& layout, DType type)
     : layout(layout),
       type(type),
@@ -12,22 +19,34 @@ Footprint::Footprint(const Layout& layout, DType type)
       solid(range.end - range.begin == layout.count() * size_of(type)) {}
 
 void MarkSet::collect(Range range, Upstream& upstream) {
-  std::erase_if(marks_, [](const Mark& mark) { return mark.verdict->good(); });
-  for (const Mark& mark : marks_) {
-    if (mark.range.overlaps(range)) upstream.add(mark.verdict);
-  }
+  marks_.sweep([](const Mark& mark) { return mark.verdict->good(); });
+  const Mark* first_failed = nullptr;
+  int failures = 0;
+  marks_.any_of(range, [&](const Mark& mark) {
+    if (mark.verdict->open()) {
+      upstream.add(mark.verdict);
+    } else if (mark.verdict->failure()) {
+      if (first_failed == nullptr || mark.number < first_failed->number) first_failed = &mark;
+      ++failures;
+    }
+    return failures == most_compared;
+  });
+  if (first_failed != nullptr) upstream.add(first_failed->verdict);
 }
 
 void MarkSet::add(const Footprint& where, const VerdictPtr& verdict, bool intact) {
   if (where.range.empty()) return;
   // A loop that keeps failing must not pile up marks. The first cause is the one worth keeping.
-  const bool known = std::ranges::any_of(marks_, [&](const Mark& mark) {
-    return mark.range == where.range && mark.verdict->failure() && (intact || !mark.intact) &&
-           (!mark.pattern || mark.pattern->layout.same_places(where.layout));
+  bool known = false;
+  int compared = 0;
+  marks_.any_of({where.range.begin, where.range.begin + 1}, [&](const Mark& mark) {
+    known = mark.range == where.range && mark.verdict->failure() && (intact || !mark.intact) &&
+            (!mark.pattern || mark.pattern->layout.same_places(where.layout));
+    return known || ++compared == most_compared;
   });
   if (known) return;
-  marks_.push_back(
-      {where.range, verdict, intact,
+  marks_.insert(
+      {where.range, verdict, intact, ++added_,
        where.solid ? nullptr : std::make_shared<const Pattern>(Pattern{where.layout, where.type})});
 }
 
@@ -54,39 +73,26 @@ bool MarkSet::covers(const Footprint& where, const Mark& mark) {
 }
 
 void MarkSet::overwrite(const Footprint& where) {
+  marks_.sweep([](const Mark& mark) { return mark.verdict->good(); });
   if (where.solid) {
-    cut(where.range);
+    marks_.cut(where.range, [](const Mark& /*any*/) { return true; });
   } else {
-    std::erase_if(marks_,
-                  [&](const Mark& mark) { return mark.verdict->good() || covers(where, mark); });
+    marks_.erase_if(where.range, [&](const Mark& mark) { return covers(where, mark); });
   }
 }
 
 MarkSet::Cleared MarkSet::clear(const Footprint& where) {
   Cleared cleared;
-  for (const Mark& mark : marks_) {
-    if (!mark.range.overlaps(where.range)) continue;
-    if (const FailurePtr failure = mark.verdict->settle()) {
-      if (!cleared.failure) cleared.failure = failure;
-      cleared.intact = cleared.intact && mark.intact;
-    }
-  }
+  std::uint64_t first = UINT64_MAX;
+  marks_.for_each(where.range, [&](const Mark& mark) {
+    const FailurePtr failure = mark.verdict->settle();
+    if (!failure) return;
+    if (mark.number < first) cleared.failure = failure;
+    first = std::min(first, mark.number);
+    cleared.intact = cleared.intact && mark.intact;
+  });
   overwrite(where);
   return cleared;
-}
-
-void MarkSet::cut(Range range) {
-  for (std::size_t i = 0, count = marks_.size(); i < count; ++i) {
-    const Range whole = marks_[i].range;
-    if (!whole.overlaps(range)) continue;
-    if (range.end < whole.end) {
-      marks_.push_back(marks_[i]);
-      marks_.back().range.begin = range.end;
-    }
-    marks_[i].range.end = range.begin;
-  }
-  std::erase_if(marks_,
-                [](const Mark& mark) { return mark.range.empty() || mark.verdict->good(); });
 }
 
 }  // namespace troupe::detail

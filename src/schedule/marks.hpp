@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/failure.hpp"
-#include "core/layout.hpp"
+#include "schedule/range_set.hpp"
 
 namespace troupe::detail {
 
@@ -52,14 +52,16 @@ class MarkSet {
     Range range;
     VerdictPtr verdict;
     bool intact;
+    /// Earlier marks have lower numbers. Theirs is the cause that is reported.
+    std::uint64_t number;
     /// Set if the view had gaps.
     std::shared_ptr<const Pattern> pattern;
   };
 
   static bool covers(const Footprint& where, const Mark& mark);
-  void cut(Range range);
 
-  std::vector<Mark> marks_;
+  RangeSet<Mark> marks_;
+  std::uint64_t added_ = 0;
 };
 
 }  // namespace troupe::detail

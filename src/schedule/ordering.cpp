@@ -31,13 +31,15 @@ Slot as_bytes(Slot slot, Range range) {
 /// What a graph has written so far of one storage.
 class Written {
  public:
+  /// It may say no where the answer is yes: of the views with gaps, it looks only at the latest.
   bool covers(const Slot& slot) const {
     const Range range = slot.range();
     const auto next = solid_.upper_bound(range.begin);
     return (next != solid_.begin() && std::prev(next)->second >= range.end) ||
-           std::ranges::any_of(gapped_, [&](const Slot& other) {
-             return other.type == slot.type && other.layout.includes(slot.layout);
-           });
+           std::any_of(gapped_.end() - std::min<Index>(std::ssize(gapped_), 64), gapped_.end(),
+                       [&](const Slot& other) {
+                         return other.type == slot.type && other.layout.includes(slot.layout);
+                       });
   }
 
   void add(Slot slot) {

@@ -15,6 +15,8 @@ std::vector<std::vector<Piece>> cut_into_pieces(const Recording& recording,
 /// Whether a storage is a temporary that no op after this position uses.
 using IsDead = std::function<bool(BufferId, std::size_t position)>;
 
+/// Takes out the fills whose tensors an op overwrites before any reads them.
+void drop_dead_fills(std::vector<Node>& nodes);
 /// Moves a bias, an activation or an accumulation into the product before it.
 void merge_into_products(std::vector<Node>& nodes, const IsDead& is_dead);
 void fuse_elementwise(std::vector<Node>& nodes, const IsDead& is_dead);
@@ -48,6 +50,7 @@ class ArenaPlan {
     std::size_t bytes;
     Frontier begins_after;
     Frontier ends_by;
+    std::size_t first_node;
   };
   std::vector<Life> lives_;
   std::unordered_map<BufferId, std::size_t> numbers_;

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "schedule/passes.hpp"
+#include "schedule/touched.hpp"
 
 namespace troupe::detail {
 namespace {
@@ -87,16 +88,17 @@ Node own_part(Node collective, int worker) {
 std::vector<Piece> cut_for_worker(int worker, std::span<const Placed> nodes,
                                   bool collectives_in_graphs) {
   std::vector<Piece> own;
-  std::vector<Slot> awaited;
+  Touched awaited;
   for (const auto& [node, meeting] : nodes) {
     const bool in_graph = meeting >= 0 ? collectives_in_graphs : node->in_graph();
     if (meeting >= 0 && !in_graph) {
       own.push_back({.nodes = {*node}, .meeting = meeting, .collective = node->collective});
-      awaited.insert(awaited.end(), node->operands.begin(), node->operands.end());
+      for (const Slot& slot : node->operands) awaited.add(slot);
       continue;
     }
-    const bool waits = conflicts(*node, awaited);
-    if (waits) awaited.clear();
+    const bool waits = std::ranges::any_of(
+        node->operands, [&](const Slot& slot) { return awaited.conflicts(slot); });
+    if (waits) awaited = {};
     const bool continues = in_graph && !waits && !own.empty() && own.back().nodes.back().in_graph();
     Piece& piece = continues ? own.back() : own.emplace_back();
     piece.nodes.push_back(meeting >= 0 ? own_part(*node, worker) : *node);

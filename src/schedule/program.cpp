@@ -131,6 +131,7 @@ std::vector<int> Node::workers() const {
 }
 
 Schedule compile(Recording recording, CompileOptions options) {
+  if (options.fuse) drop_dead_fills(recording.nodes);
   for (std::size_t i = 0; i < recording.nodes.size(); ++i) recording.nodes[i].position = i;
   Schedule schedule{cut_into_pieces(recording, options.collectives_in_graphs), {}};
   if (options.fuse) merge_nodes(recording, schedule.pieces);

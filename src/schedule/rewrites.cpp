@@ -5,6 +5,7 @@
 #include "kernels/formulas.hpp"
 #include "schedule/fusion.hpp"
 #include "schedule/passes.hpp"
+#include "schedule/range_set.hpp"
 
 namespace troupe::detail {
 namespace {
@@ -96,6 +97,33 @@ bool try_merge(Node& product, const Node& next, const IsDead& is_dead) {
 }
 
 }  // namespace
+
+void drop_dead_fills(std::vector<Node>& nodes) {
+  struct Fill {
+    Range range;
+    std::size_t node;
+  };
+  std::unordered_map<BufferId, RangeSet<Fill>> unread;
+  std::vector<bool> is_dead(nodes.size());
+  for (std::size_t number = 0; number < nodes.size(); ++number) {
+    const Node& node = nodes[number];
+    // What a node reads comes last among its operands, and counts first.
+    for (auto slot = node.operands.rbegin(); slot != node.operands.rend(); ++slot) {
+      const auto fills = unread.find(slot->buffer.id);
+      if (fills == unread.end()) continue;
+      const bool replaces =
+          node.kind == Node::Kind::op && slot->access == Access::write && slot->layout.contiguous();
+      fills->second.erase_if(slot->range(), [&](const Fill& fill) {
+        is_dead[fill.node] = replaces && slot->range().contains(fill.range);
+        return true;
+      });
+    }
+    const auto* map = std::get_if<op::Map>(&node.op);
+    if (node.kind == Node::Kind::op && map != nullptr && node.operands.size() == 1)
+      unread[node.operands[0].buffer.id].insert({node.operands[0].range(), number});
+  }
+  std::erase_if(nodes, [&](const Node& node) { return is_dead[&node - nodes.data()]; });
+}
 
 void merge_into_products(std::vector<Node>& nodes, const IsDead& is_dead) {
   std::vector<Node> merged;

@@ -1,6 +1,9 @@
 // Hazards and marks, as plain logic.
 #include "schedule/hazards.hpp"
 
+#include <random>
+#include <set>
+
 #include "schedule/marks.hpp"
 #include "support/fixture.hpp"
 
@@ -46,6 +49,36 @@ TEST(AccessLog, StaysSmallInALoopAndForgetsFinishedWork) {
   EXPECT_EQ(log.size(), 2);
   log.forget(std::vector<std::uint64_t>{100, 98});
   EXPECT_THAT(conflicts(log, {0, 8}, true), ElementsAre(Point{1, 99}));
+}
+
+TEST(RangeSet, FindsAndCutsWhatAListWould) {
+  struct Entry {
+    Range range;
+    int id;
+  };
+  std::mt19937 random(1);  // NOLINT(*-msc*, bugprone-random-generator-seed)
+  const auto any_range = [&] {
+    const std::size_t begin = random() % 400;
+    return Range{begin, begin + 1 + (random() % (1U << (random() % 8)))};
+  };
+  RangeSet<Entry> set;
+  // By byte, the entries that cover it.
+  std::vector<std::set<int>> model(600);
+  for (int step = 0; step < 2000; ++step) {
+    const Range range = any_range(), asked = any_range();
+    const auto is_odd = [](int id) { return id % 2 == 1; };
+    const bool cuts = step % 5 == 4;
+    cuts ? set.cut(range, [&](const Entry& entry) { return is_odd(entry.id); })
+         : set.insert({range, step});
+    for (std::size_t at = range.begin; at < range.end; ++at)
+      cuts ? static_cast<void>(std::erase_if(model[at], is_odd))
+           : static_cast<void>(model[at].insert(step));
+    std::set<int> found, wanted;
+    set.for_each(asked, [&](const Entry& entry) { found.insert(entry.id); });
+    for (std::size_t at = asked.begin; at < asked.end; ++at)
+      wanted.insert(model[at].begin(), model[at].end());
+    ASSERT_EQ(found, wanted) << step;
+  }
 }
 
 VerdictPtr failed() {

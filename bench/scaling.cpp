@@ -1,0 +1,118 @@
+// The host's cost of work that is ten times as large, on the host back end. It should be ten times
+// as high.
+#include <ctime>
+
+#include <troupe/troupe.hpp>
+
+#include "measure.hpp"
+
+namespace {
+
+using namespace troupe;
+
+/// Calls a step of the work, and notes its time under a name.
+using Timer = std::function<void(const char* name, const std::function<void()>& step)>;
+using Workload = void (*)(const Worker&, std::int64_t size, const Timer&);
+
+void record_and_run(const Worker& worker, const std::string& name, const Timer& time,
+                    const Tensors& parameters, const std::function<void()>& send) {
+  Program program;
+  time(("recording " + name).c_str(), [&] { program = record(parameters, send); });
+  program.run();
+  worker.synchronize();
+  time(("running " + name).c_str(), [&] { program.run(); });
+}
+
+void require_all(const Tensor& tensor, float value, const char* what) {
+  bench::require(
+      min(tensor).item<float>().get() == value && max(tensor).item<float>().get() == value, what);
+}
+
+void rows_of_one_buffer(const Worker& worker, std::int64_t size, const Timer& time) {
+  const Tensor all = worker.zeros({size, 4});
+  record_and_run(worker, "ops on rows", time, {}, [&] {
+    for (std::int64_t i = 0; i < size; ++i) add_(select(all, 0, i * 7 % size), 1);
+  });
+  require_all(all, 2, "rows");
+}
+
+void kept_for_a_backward_pass(const Worker& worker, std::int64_t size, const Timer& time) {
+  const Tensor x = worker.zeros({2});
+  record_and_run(worker, "kept results", time, {}, [&] {
+    Tensors kept{x};
+    while (std::ssize(kept) <= size / 2) kept.push_back(softmax(kept.back()));
+    Tensor error = x;
+    for (; kept.size() > 1; kept.pop_back()) error = softmax(error + kept.back());
+    copy_(x, error);
+  });
+  require_all(x, 0.5, "kept results");
+}
+
+void written_parameters(const Worker& worker, std::int64_t size, const Timer& time) {
+  const Tensor all = worker.zeros({size, 4});
+  Tensors parameters;
+  for (std::int64_t i = 0; i < size; ++i) parameters.push_back(select(all, 0, i));
+  record_and_run(worker, "written parameters", time, parameters, [&] {
+    for (const Tensor& each : parameters) add_(each, 1);
+  });
+  require_all(all, 2, "written parameters");
+}
+
+void trainer_parameters(const Worker& worker, std::int64_t size, const Timer& time) {
+  const Tensor zeros = worker.zeros({4});
+  std::vector<Parameter> parameters;
+  for (std::int64_t i = 0; i < size; ++i) parameters.push_back({std::to_string(i), zeros});
+  const auto model = [size](const Replica& replica, const Tensors& shard) {
+    for (std::size_t i = size; i-- > 0;) {
+      add(replica.weight(i), 1, into(replica.gradient(i)));
+      replica.ready(i);
+    }
+    return shard[0];
+  };
+  std::optional<DataParallel> trainer;
+  time("making a trainer", [&] {
+    trainer.emplace(worker, parameters, model, DataParallelOptions{.bucket_bytes = 4096});
+  });
+  time("a trainer's first step", [&] { trainer.value().step({{zeros}}, 4); });
+  require_all(trainer.value().weights().back(), -1, "the trainer");
+}
+
+void failed_views(const Worker& worker, std::int64_t size, const Timer& time) {
+  const Tensor all = worker.zeros({size, 4}), failed = worker.zeros({4});
+  worker.launch({.writes = {failed}},
+                [](LaunchContext& /*context*/) { throw std::runtime_error("on purpose"); });
+  time("marking failed views", [&] {
+    for (std::int64_t i = 0; i < size; ++i) add(select(all, 0, i), failed, into(select(all, 0, i)));
+    bench::require(all.clear_error().get().error.has_value(), "the failed views");
+  });
+}
+
+// CPU time, since the threads wait for each other.
+void measure(Workload workload, std::int64_t largest) {
+  std::map<std::pair<std::string, std::int64_t>, bench::Samples> seconds;
+  for (int round = 0; round < 5; ++round) {
+    for (const std::int64_t size : {largest / 10, largest}) {
+      const Runtime runtime({.workers = 1, .backend = Backend::host, .mpi = false});
+      workload(runtime.worker(0), size, [&](const char* name, const std::function<void()>& step) {
+        const std::clock_t start = std::clock();
+        step();
+        runtime.synchronize();
+        seconds[{name, size}].add(static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC);
+      });
+    }
+  }
+  for (const auto& [key, samples] : seconds)
+    bench::report("scaling, " + key.first, key.second == largest ? "ten times" : "once", "ms",
+                  samples, 1e3);
+}
+
+}  // namespace
+
+int main() {
+  return bench::run([] {
+    for (const Workload workload : {rows_of_one_buffer, kept_for_a_backward_pass, failed_views})
+      measure(workload, 100'000);
+    for (const Workload workload : {written_parameters, trainer_parameters})
+      measure(workload, 10'000);
+  });
+}
