@@ -26,6 +26,8 @@ struct Command {
   const char* name = nullptr;
   int stream = 0;
   int blas_handle = 0;
+  /// Its sender hears of its failure through a future, so `synchronize` leaves that out.
+  bool is_private = false;
   /// Host memory that the command holds while it is queued.
   std::size_t bytes = 0;
   /// These take effect before the command does.

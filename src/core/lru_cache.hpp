@@ -36,14 +36,18 @@ class LruCache {
     for (const auto& entry : entries_) visit(entry.first);
   }
 
+  /// Drops the entry that was used least recently, after `on_evict` has had its value.
+  template <class OnEvict>
+  void evict(const OnEvict& on_evict) {
+    on_evict(entries_.back().second);
+    index_.erase(entries_.back().first);
+    entries_.pop_back();
+  }
+
   /// The key must be new. If the cache was full, `on_evict` gets the value that makes way.
   template <class OnEvict>
   Value& insert(Key key, Value value, const OnEvict& on_evict) {
-    if (is_full()) {
-      on_evict(entries_.back().second);
-      index_.erase(entries_.back().first);
-      entries_.pop_back();
-    }
+    if (is_full()) evict(on_evict);
     Entries fresh;
     fresh.emplace_back(std::move(key), std::move(value));
     index_.emplace(fresh.front().first, fresh.begin());

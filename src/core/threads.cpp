@@ -5,6 +5,7 @@
 #include <utility>
 
 #include <fmt/core.h>
+#include <pthread.h>
 
 namespace troupe::detail {
 namespace {
@@ -39,6 +40,18 @@ void refuse_on_worker(const char* name) {
               fmt::format("{}: code that runs on a worker cannot send or wait, since that could "
                           "deadlock; do it before or after, or in Future::then",
                           name));
+}
+
+ForkMark::ForkMark() {
+  [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, [] { ++forks_so_far; });
+}
+
+void ForkMark::throw_forked(const char* name) {
+  throw Error(
+      ErrorCode::stopped,
+      fmt::format(
+          "{}: the runtime's threads did not survive fork; use it only in the process that made it",
+          name));
 }
 
 Error current_error(std::string_view context, ErrorCode otherwise) {

@@ -1,6 +1,7 @@
 // What a thread is allowed to do, and how it waits briefly.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <string_view>
@@ -47,6 +48,24 @@ class RoleScope {
 
 /// Throws on a worker's thread, where sending or waiting could deadlock.
 void refuse_on_worker(const char* name);
+
+/// Tells whether the object that holds it was made before a `fork`, and this is the child. That has
+/// none of the runtime's threads, so it must not wait for them, nor take their locks.
+class ForkMark {
+ public:
+  ForkMark();
+  bool in_child() const { return forks_ != forks_so_far.load(std::memory_order_relaxed); }
+  /// Throws if it is.
+  void refuse_in_child(const char* name) const {
+    if (in_child()) throw_forked(name);
+  }
+
+ private:
+  [[noreturn]] static void throw_forked(const char* name);
+
+  static inline std::atomic<int> forks_so_far{0};
+  int forks_ = forks_so_far;
+};
 
 /// The exception being handled, with `context` in front. An `Error` keeps its code.
 Error current_error(std::string_view context, ErrorCode otherwise);

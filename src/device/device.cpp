@@ -186,11 +186,14 @@ void Device::run(DeviceStream& stream, const op::Fused& fused, std::span<const V
 }
 
 std::unique_ptr<DeviceGraph> Device::capture(DeviceStream& stream, std::span<const NodeOrder> nodes,
-                                             const DeviceGraph::Enqueue& enqueue) {
+                                             const DeviceGraph::Enqueue& enqueue,
+                                             std::shared_ptr<void>* scratch) {
   check_own(stream.owner(), "stream");
   const SynchronizingCall may_wait;
   std::vector<CheckedWork> work(nodes.size());
-  std::unique_ptr<DeviceGraph> graph = do_capture(stream, nodes, observed(enqueue, work));
+  std::shared_ptr<void> own;
+  std::unique_ptr<DeviceGraph> graph =
+      do_capture(stream, nodes, observed(enqueue, work), scratch != nullptr ? *scratch : own);
   graph->work_ = std::move(work);
   if (checker_) graph->order_for_checker_.assign(nodes.begin(), nodes.end());
   return graph;

@@ -162,8 +162,11 @@ class Device {
   void end_op(DeviceStream& stream);
 
   /// Runs nothing. The graph's own memory is usable on `stream` at once, and on others after that.
+  /// Graphs that are given one `scratch`, which starts as null, share that memory. Their launches
+  /// must not overlap.
   std::unique_ptr<DeviceGraph> capture(DeviceStream& stream, std::span<const NodeOrder> nodes,
-                                       const DeviceGraph::Enqueue& enqueue);
+                                       const DeviceGraph::Enqueue& enqueue,
+                                       std::shared_ptr<void>* scratch = nullptr);
   /// Gives a node other addresses and values from the next launch on. It must be the same built-in
   /// op on the same shapes, and not a product or a copy.
   void update_node(DeviceGraph& graph, std::size_t node, const DeviceGraph::Enqueue& enqueue);
@@ -199,7 +202,8 @@ class Device {
                             std::span<const View> views) = 0;
   virtual std::unique_ptr<DeviceGraph> do_capture(DeviceStream& stream,
                                                   std::span<const NodeOrder> nodes,
-                                                  const DeviceGraph::Enqueue& enqueue) = 0;
+                                                  const DeviceGraph::Enqueue& enqueue,
+                                                  std::shared_ptr<void>& scratch) = 0;
   virtual void do_enqueue(DeviceStream& stream, std::function<void()> function) = 0;
   virtual std::span<std::byte> do_scratch(DeviceStream& stream, std::size_t bytes) = 0;
   virtual void* do_blas(DeviceStream& stream, int handle) = 0;

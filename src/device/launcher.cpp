@@ -8,7 +8,7 @@
 
 #include <fmt/core.h>
 
-#include "device/warning.hpp"
+#include "core/warning.hpp"
 
 namespace troupe::detail {
 

@@ -13,6 +13,7 @@
 
 #include <troupe/core/error.hpp>
 
+#include "core/threads.hpp"
 #include "device/launcher.hpp"
 
 namespace troupe::detail {
@@ -125,7 +126,26 @@ class MpiBootstrap final : public Bootstrap {
   std::list<Transit> sending_, receiving_;
 };
 
-void finalize_mpi() {
+/// What the live runtimes do before MPI ends.
+struct ExitHooks {
+  std::mutex mutex;
+  std::list<std::function<void()>> functions;
+  ForkMark fork_mark;
+};
+
+ExitHooks& exit_hooks() {
+  // A static runtime may end after any other static object.
+  static auto* const hooks = new ExitHooks;
+  return *hooks;
+}
+
+// MPI_Finalize waits for all processes. Without it, the launcher ends them, and gives this status.
+void finalize_mpi(int status, void* /*nothing*/) {
+  ExitHooks& hooks = exit_hooks();
+  if (hooks.fork_mark.in_child()) return;
+  const std::lock_guard lock(hooks.mutex);
+  if (status != 0 && !hooks.functions.empty()) return;
+  for (const std::function<void()>& function : hooks.functions) function();
   int ended = 0;
   MPI_Finalized(&ended);
   if (ended == 0 && !mpi_is_damaged) MPI_Finalize();
@@ -146,7 +166,8 @@ std::shared_ptr<Bootstrap> join_through_mpi() {
   if (!mpi_says(MPI_Initialized)) {
     if (!launcher || launcher->kind != Launcher::Kind::mpi) return alone();
     check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level));
-    static_cast<void>(std::atexit(finalize_mpi));
+    exit_hooks();
+    static_cast<void>(on_exit(finalize_mpi, nullptr));
   }
   int size = 0;
   check_mpi(MPI_Comm_size(MPI_COMM_WORLD, &size));
@@ -159,6 +180,16 @@ std::shared_ptr<Bootstrap> join_through_mpi() {
         "start it with MPI_Init_thread and MPI_THREAD_MULTIPLE, or turn Options::mpi off");
   }
   return std::make_shared<MpiBootstrap>();
+}
+
+std::shared_ptr<void> before_mpi_ends(std::function<void()> function) {
+  ExitHooks& hooks = exit_hooks();
+  const std::lock_guard lock(hooks.mutex);
+  const auto place = hooks.functions.insert(hooks.functions.end(), std::move(function));
+  return {&hooks, [place](ExitHooks* own) {
+            const std::lock_guard again(own->mutex);
+            own->functions.erase(place);
+          }};
 }
 
 void skip_mpi_finalize() { mpi_is_damaged = true; }

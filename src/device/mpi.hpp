@@ -1,6 +1,7 @@
 // Reaching the job's other processes through MPI.
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include <troupe/core/bootstrap.hpp>
@@ -12,5 +13,9 @@ namespace troupe::detail {
 std::shared_ptr<Bootstrap> join_through_mpi();
 /// A process has been lost, so finalising MPI at exit could hang.
 void skip_mpi_finalize();
+
+/// If troupe has started MPI, and the process calls `exit(0)` while the result lives, `function` is
+/// called before MPI ends. With another status the process ends at once.
+std::shared_ptr<void> before_mpi_ends(std::function<void()> function);
 
 }  // namespace troupe::detail

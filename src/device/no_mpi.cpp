@@ -19,6 +19,9 @@ std::shared_ptr<Bootstrap> join_through_mpi() {
       "libopenmpi-dev and build again, or set Options::bootstrap, or turn Options::mpi off");
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param)
+std::shared_ptr<void> before_mpi_ends(std::function<void()> /*function*/) { return nullptr; }
+
 void skip_mpi_finalize() {}
 
 }  // namespace troupe::detail

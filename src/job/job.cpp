@@ -7,6 +7,8 @@
 #include <fmt/core.h>
 #include <pthread.h>
 
+#include "core/start_thread.hpp"
+#include "core/warning.hpp"
 #include "device/mpi.hpp"
 
 namespace troupe::detail {
@@ -30,10 +32,16 @@ Job::Job(JobLayout& layout, std::chrono::duration<double> timeout)
       bootstrap_(std::move(layout.bootstrap)),
       matcher_([&layout](int process) { return layout.name(process); }) {
   for (Message& message : layout.early) outbox_.emplace_back(layout.process, std::move(message));
-  if (bootstrap_) thread_ = std::thread([this] { serve(); });
+  if (!bootstrap_) return;
+  thread_ = start_thread<std::thread>("Runtime", [this] { serve(); });
+  exit_hook_ = before_mpi_ends([this] {
+    stop_calling();
+    leave();
+  });
 }
 
 Job::~Job() {
+  exit_hook_ = nullptr;
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -132,7 +140,7 @@ void Job::send_next_report() {
 
 void Job::gather(Message report) {
   Gathering& gathering =
-      gatherings_.try_emplace(report.number, after(timeout_), report.list).first->second;
+      gatherings_.try_emplace(report.number, deadline(timeout_), report.list).first->second;
   const std::uint64_t number = report.number;
   gathering.reports.emplace(report.from, std::move(report));
   if (gathering.reports.size() < gathering.processes.size()) return;
@@ -162,7 +170,12 @@ void Job::decide(const Message& outcome) {
 }
 
 // The process that answers knows who is missing, so it gets the time to say so first.
-Clock::time_point Job::answer_deadline() const { return after((timeout_ * 1.25) + 100ms); }
+Clock::time_point Job::answer_deadline() { return deadline((timeout_ * 1.25) + 100ms); }
+
+Clock::time_point Job::deadline(std::chrono::duration<double> span) {
+  return clock_.now(timeout_) + std::chrono::duration_cast<Clock::duration>(
+                                    std::min<std::chrono::duration<double>>(span, century));
+}
 
 void Job::release(const AgreementPtr& agreement) {
   const std::lock_guard lock(mutex_);
@@ -173,7 +186,7 @@ void Job::release(const AgreementPtr& agreement) {
 std::shared_ptr<void> Job::expect_end() {
   auto token = std::make_shared<char>();
   const std::lock_guard lock(mutex_);
-  in_flight_.emplace_back(token, after(timeout_));
+  in_flight_.emplace_back(token, deadline(timeout_));
   return token;
 }
 
@@ -192,7 +205,7 @@ void Job::handle(Message message) {
       return announce(matcher_.propose(message.from, message.call,
                                        {std::move(message.key), std::move(message.text),
                                         std::move(message.list), message.scope, message.number},
-                                       Clock::now()));
+                                       clock_.now(timeout_)));
     case Message::Kind::leaving:
       return announce(matcher_.leave(message.from));
     case Message::Kind::decision:
@@ -204,8 +217,14 @@ void Job::handle(Message message) {
       return decide(message);
     case Message::Kind::data:
       return mailbox->deliver(std::move(message.key), std::move(message.text));
+    case Message::Kind::ping:
+      return post(message.from, {.kind = Message::Kind::pong});
+    case Message::Kind::pong:
+      silent_.erase(message.from);
+      return;
     case Message::Kind::goodbye:
-      ++goodbyes_;
+      silent_.erase(message.from);
+      gone_.insert(message.from);
       return progress_.notify_all();
     default:
       return fail_locked(
@@ -215,11 +234,12 @@ void Job::handle(Message message) {
 
 void Job::check_deadlines() {
   if (failure_) return;
-  const Clock::time_point now = Clock::now();
+  const Clock::time_point now = clock_.now(timeout_);
   const auto lose = [&](const std::string& what) {
     fail_locked({ErrorCode::peer, fmt::format("{} within {} s", what, timeout_.count())}, true);
   };
-  if (const auto missing = matcher_.overdue(now - (after(timeout_) - now))) return lose(*missing);
+  if (const auto missing = matcher_.overdue(now - (deadline(timeout_) - now)))
+    return lose(*missing);
   if (!calls_.empty() && now > calls_.begin()->second.deadline)
     return lose(layout_.name(0) + " did not answer");
   for (const auto& [number, gathering] : gatherings_) {
@@ -233,7 +253,7 @@ void Job::check_deadlines() {
   while (!in_flight_.empty() && in_flight_.front().first.expired()) {
     in_flight_.pop_front();
     // The host may be far ahead of a device that is making progress.
-    if (!in_flight_.empty()) in_flight_.front().second = after(timeout_);
+    if (!in_flight_.empty()) in_flight_.front().second = deadline(timeout_);
   }
   if (!in_flight_.empty() && now > in_flight_.front().second)
     lose("a collective of " + layout_.name(layout_.process) + " did not finish");
@@ -260,7 +280,12 @@ void Job::fail_locked(const Error& error, bool tell_others) {
     // NCCL wants all of a process's ranks aborted together.
     std::vector<std::jthread> threads;
     for (const auto& weak : handlers) {
-      if (const auto handler = weak.lock()) threads.emplace_back(*handler, error);
+      const auto handler = weak.lock();
+      try {
+        if (handler) threads.emplace_back(*handler, error);
+      } catch (const std::system_error&) {
+        (*handler)(error);
+      }
     }
   });
   progress_.notify_all();
@@ -362,9 +387,20 @@ void Job::leave() {
   std::unique_lock lock(mutex_);
   for (int other = 0; !failure_ && other < layout_.process_count; ++other)
     post(other, {.kind = Message::Kind::goodbye});
-  if (!progress_.wait_until(lock, after(timeout_),
-                            [&] { return failure_ || goodbyes_ == layout_.process_count; }))
+  // One may work on alone for any time, as long as it answers.
+  const auto all_gone = [&] { return failure_ || std::ssize(gone_) == layout_.process_count; };
+  do {
+    for (int other = 0; !failure_ && other < layout_.process_count; ++other) {
+      if (other == layout_.process || gone_.contains(other)) continue;
+      silent_.insert(other);
+      post(other, {.kind = Message::Kind::ping});
+    }
+  } while (!TimeOut(timeout_).wait(progress_, lock, all_gone) && silent_.empty());
+  if (!all_gone()) {
     skip_mpi_finalize();
+    print_warning(fmt::format("{} did not answer within {} s, so process {} ends without it",
+                              layout_.name(*silent_.begin()), timeout_.count(), layout_.process));
+  }
   stopping_ = true;
   work_.notify_one();
   lock.unlock();

@@ -12,7 +12,7 @@
 #include <condition_variable>
 #include <thread>
 
-#include "core/threads.hpp"
+#include "core/running_clock.hpp"
 #include "job/layout.hpp"
 #include "schedule/call_matcher.hpp"
 
@@ -85,7 +85,7 @@ class Job {
 
   /// Refuses later calls, and blocks until the earlier ones have been matched or refused.
   void stop_calling();
-  /// Blocks until the other processes have ended their work too, or for the time-out.
+  /// Blocks until the other processes have ended their work too, or one is silent for the time-out.
   void leave();
 
   const std::shared_ptr<Mailbox> mailbox;
@@ -120,7 +120,8 @@ class Job {
   void send_next_report();
   void gather(Message report);
   void decide(const Message& outcome);
-  Clock::time_point answer_deadline() const;
+  Clock::time_point deadline(std::chrono::duration<double> span);
+  Clock::time_point answer_deadline();
   void check_deadlines();
   void fail_locked(const Error& error, bool tell_others);
 
@@ -148,10 +149,13 @@ class Job {
   std::vector<std::weak_ptr<FailureHandler>> handlers_;
   std::optional<Error> failure_;
   std::atomic<bool> failed_{false};
-  int goodbyes_ = 0;
+  RunningClock clock_;
+  /// The processes that have said goodbye, and those that have yet to answer a ping.
+  std::set<int> gone_, silent_;
   bool leaving_ = false;
   bool stopping_ = false;
   std::thread thread_;
+  std::shared_ptr<void> exit_hook_;
 };
 
 }  // namespace troupe::detail

@@ -9,7 +9,7 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
-#include "core/threads.hpp"
+#include "core/running_clock.hpp"
 #include "device/mpi.hpp"
 #include "job/gpu_shares.hpp"
 
@@ -27,7 +27,7 @@ std::string machine_name() {
 std::vector<Message> exchange_hellos(JobLayout& layout, Message hello, const Options& options) {
   hello.from = layout.process;
   std::map<int, Message> heard{{layout.process, hello}};
-  const auto deadline = after(options.peer_timeout);
+  TimeOut time_out(options.peer_timeout);
   try {
     for (int other = 0; other < layout.process_count; ++other) {
       if (other != layout.process) layout.bootstrap->send(other, hello.encode());
@@ -42,7 +42,7 @@ std::vector<Message> exchange_hellos(JobLayout& layout, Message hello, const Opt
                                   layout.process_count - 1));
         return true;
       });
-      if (std::ssize(heard) == layout.process_count || Clock::now() > deadline) break;
+      if (std::ssize(heard) == layout.process_count || time_out.has_passed()) break;
       if (const auto bytes = layout.bootstrap->receive()) {
         layout.early.push_back(Message::decode(*bytes));
       } else {

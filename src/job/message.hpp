@@ -25,6 +25,8 @@ struct Message {
     data,      ///< `Mailbox`, under `key`.
     leaving,   ///< To process 0: no more calls will come.
     goodbye,   ///< All work here has ended.
+    ping,      ///< From a process that has said that, to one that has not.
+    pong,      ///< The answer.
     failure,   ///< The job is lost, for this `error`.
   };
 

@@ -157,6 +157,31 @@ TEST(Jobs, AProcessThatHasShutDownIsNotWaitedFor) {
   });
 }
 
+TEST(Jobs, AtTheEndAProcessIsWaitedForAsLongAsItAnswers) {
+  for (const bool answers : {true, false}) {
+    std::atomic<bool> has_saved = false;
+    const auto ends = SocketBootstrap::mesh(2);
+    const auto options = [&](int process) {
+      return Options{.backend = Backend::host, .bootstrap = ends[process], .peer_timeout = 500ms};
+    };
+    std::latch gone(1);
+    const std::string said = stderr_of([&] {
+      const std::jthread slow([&] {
+        const Runtime runtime(options(0));
+        runtime.world().barrier().get();
+        std::this_thread::sleep_for(50ms);
+        ends[0]->silent = !answers;
+        answers ? std::this_thread::sleep_for(1200ms) : gone.wait();
+        has_saved = true;
+      });
+      Runtime(options(1)).world().barrier().get();
+      EXPECT_EQ(has_saved, answers);
+      gone.count_down();
+    });
+    EXPECT_EQ(said.find("process 0 (rank 0) did not answer") == std::string::npos, answers) << said;
+  }
+}
+
 TEST(Jobs, DoNotStartUnlessEveryProcessDoes) {
   const auto ends = SocketBootstrap::mesh(2);
   const std::jthread other(

@@ -38,4 +38,9 @@ else
   train 2 2 1 0.83
   launch 2 "$build/tests/own_mpi" | grep -c '^sum 42$' | grep -x 2
   launch 2 "$build/tests/own_mpi" single | grep -c 'thread level is too low' | grep -x 2
+  launch 2 "$build/tests/endings" slow host | grep -x saved
+  launch 2 "$build/tests/endings" exit host 0 | grep 'has shut down without calling it'
+  status=0
+  launch 2 "$build/tests/endings" exit host 3 >/dev/null 2>&1 || status=$?
+  [[ $status == 3 ]]
 fi

@@ -13,6 +13,7 @@
 #include <set>
 #include <thread>
 
+#include "core/start_thread.hpp"
 #include "device/cuda/check.hpp"
 #include "device/cuda/share.hpp"
 #include "device/launch_gate.hpp"
@@ -172,7 +173,7 @@ class NcclCommunicator final : public Communicator {
 
   // Until the thread is destroyed, it aborts the communicator if `give_up` says so.
   std::jthread watch(const GiveUp& give_up) {
-    return std::jthread([this, &give_up](const std::stop_token& stop) {
+    return start_thread("NCCL", [this, &give_up](const std::stop_token& stop) {
       std::mutex mutex;
       std::unique_lock lock(mutex);
       std::condition_variable_any never;

@@ -41,7 +41,7 @@ bool CompiledKernels::try_launch(CudaQueue& queue, const op::Fused& fused,
   const std::optional<KernelForm> form = KernelForm::of(fused, plan);
   if (!form) return false;
   if (compiling_ != nullptr &&
-      cubin_.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
+      cubin_.wait_for(std::chrono::seconds(0)) != std::future_status::timeout)
     collect();
 
   std::string key = form->key();
@@ -52,7 +52,9 @@ bool CompiledKernels::try_launch(CudaQueue& queue, const op::Fused& fused,
       return false;
     }
     const SynchronizingCall may_wait;
-    cubin_ = std::async(std::launch::async, compile_kernel, form->source(), architecture_);
+    // With no thread to be had, `collect` does the work.
+    cubin_ = std::async(std::launch::async | std::launch::deferred, compile_kernel, form->source(),
+                        architecture_);
     compiling_ = std::make_shared<Kernel>();
     known = &kernels_.insert(std::move(key), compiling_);
     if (when_ == Compilation::at_once) collect();

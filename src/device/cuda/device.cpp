@@ -183,8 +183,9 @@ class CudaDevice final : public Device {
     if (!compiled_.try_launch(own(stream), fused, plan)) launch_fused(own(stream), fused, plan);
   }
   std::unique_ptr<DeviceGraph> do_capture(DeviceStream& stream, std::span<const NodeOrder> nodes,
-                                          const DeviceGraph::Enqueue& enqueue) override {
-    return capture_on_gpu(static_cast<CudaStream&>(stream), nodes, enqueue);
+                                          const DeviceGraph::Enqueue& enqueue,
+                                          std::shared_ptr<void>& scratch) override {
+    return capture_on_gpu(static_cast<CudaStream&>(stream), nodes, enqueue, scratch);
   }
 
   void do_enqueue(DeviceStream& stream, std::function<void()> function) override {

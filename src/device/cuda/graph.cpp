@@ -53,51 +53,64 @@ struct Node {
   std::byte* scratch = nullptr;
 };
 
-/// What captured work refers to. It lives as long as the graph.
-class CapturedResources {
+/// The tracks' scratch space, which lives as long as any graph that shares it.
+class Areas {
  public:
-  explicit CapturedResources(CudaStream& home) : home_(home) {}
-  CapturedResources(const CapturedResources&) = delete;
-  CapturedResources& operator=(const CapturedResources&) = delete;
-  ~CapturedResources() { release(); }
+  struct OfTrack {
+    std::span<std::byte> scratch, workspace;
+  };
 
-  void release() {
-    for (void* area : std::exchange(areas_, {}))
-      static_cast<void>(cudaFreeAsync(area, home_.stream()));
-    kept.clear();
+  explicit Areas(CudaStream& home) : first_home_(home) {}
+  Areas(const Areas&) = delete;
+  Areas& operator=(const Areas&) = delete;
+  ~Areas() {
+    const SynchronizingCall may_wait;
+    for (void* area : all_) static_cast<void>(cudaFreeAsync(area, first_home_.stream()));
   }
 
   /// Makes `area` at least this large. Earlier nodes keep the memory that it had.
-  std::byte* grow(std::span<std::byte>& area, std::size_t bytes) {
+  std::byte* grow(std::span<std::byte>& area, std::size_t bytes, const CudaStream& home) {
     if (bytes > area.size()) {
       bytes = std::max(bytes, area.size() * 3 / 2);
       void* data = nullptr;
-      check(cudaMallocFromPoolAsync(&data, bytes, home_.pool(), home_.stream()));
-      areas_.push_back(data);
+      check(cudaMallocFromPoolAsync(&data, bytes, home.pool(), home.stream()));
+      all_.push_back(data);
       area = {static_cast<std::byte*>(data), bytes};
     }
     return area.data();
   }
 
-  std::deque<std::function<void()>> functions;
-  KeptObjects kept;
+  std::array<OfTrack, NodeOrder::max_tracks> tracks;
 
  private:
-  CudaStream& home_;
-  std::vector<void*> areas_;
+  CudaStream& first_home_;
+  std::vector<void*> all_;
+};
+
+/// What captured work refers to. It lives as long as the graph.
+struct CapturedResources {
+  std::shared_ptr<Areas> areas;
+  std::deque<std::function<void()>> functions{};
+  KeptObjects kept{};
 };
 
 class Track final : public CudaQueue {
  public:
-  Track(const CudaStream& home, cudaStream_t capturing, CapturedResources& resources)
-      : CudaQueue(home.owner(), home.sm_count()), capturing_(capturing), resources_(resources) {}
+  Track(const CudaStream& home, cudaStream_t capturing, CapturedResources& resources, int number)
+      : CudaQueue(home.owner(), home.sm_count()),
+        home_(home),
+        capturing_(capturing),
+        resources_(resources),
+        areas_(resources.areas->tracks.at(number)) {}
 
   void drain() noexcept override {}
   cudaStream_t stream() const override { return capturing_; }
   std::byte* scratch(std::size_t bytes) override {
-    return node->scratch = resources_.grow(scratch_, bytes);
+    return node->scratch = resources_.areas->grow(areas_.scratch, bytes, home_);
   }
-  std::byte* workspace(std::size_t bytes) override { return resources_.grow(workspace_, bytes); }
+  std::byte* workspace(std::size_t bytes) override {
+    return resources_.areas->grow(areas_.workspace, bytes, home_);
+  }
 
   void launch(const void* kernel, kernels::Grid grid, void** arguments) override {
     cudaLaunchAttribute early{};
@@ -131,10 +144,10 @@ class Track final : public CudaQueue {
   bool follows = false;
 
  private:
+  const CudaStream& home_;
   cudaStream_t capturing_;
   CapturedResources& resources_;
-  std::span<std::byte> scratch_;
-  std::span<std::byte> workspace_;
+  Areas::OfTrack& areas_;
 };
 
 /// Takes an op's launches again, and puts each in the place of the one that was captured.
@@ -173,12 +186,13 @@ class NodeUpdater final : public CudaQueue {
 
 class CudaGraph final : public DeviceGraph {
  public:
-  CudaGraph(CudaStream& home, std::span<const NodeOrder> order, const Enqueue& enqueue)
-      : DeviceGraph(home.owner()), home_(home), resources_(home), nodes_(order.size()) {
+  CudaGraph(CudaStream& home, std::span<const NodeOrder> order, const Enqueue& enqueue,
+            std::shared_ptr<Areas> areas)
+      : DeviceGraph(home.owner()), home_(home), resources_{std::move(areas)}, nodes_(order.size()) {
     const OwnedStream capturing = make_cuda_stream();
     std::deque<Track> tracks;
     for (int i = 0; i < NodeOrder::max_tracks; ++i)
-      tracks.emplace_back(home, capturing.get(), resources_);
+      tracks.emplace_back(home, capturing.get(), resources_, i);
     graph_ = capture_stream(capturing.get(), [&] {
       std::vector<Ends> ends(order.size());
       for (std::size_t i = 0; i < order.size(); ++i) {
@@ -208,7 +222,7 @@ class CudaGraph final : public DeviceGraph {
     const SynchronizingCall may_wait;
     runnable_.reset();
     graph_.reset();
-    resources_.release();
+    resources_.kept.clear();
   }
 
  private:
@@ -255,8 +269,11 @@ OwnedGraphExec instantiate(cudaGraph_t graph) {
 }
 
 std::unique_ptr<DeviceGraph> capture_on_gpu(CudaStream& home, std::span<const NodeOrder> nodes,
-                                            const DeviceGraph::Enqueue& enqueue) {
-  return std::make_unique<CudaGraph>(home, nodes, enqueue);
+                                            const DeviceGraph::Enqueue& enqueue,
+                                            std::shared_ptr<void>& scratch) {
+  if (!scratch) scratch = std::make_shared<Areas>(home);
+  return std::make_unique<CudaGraph>(home, nodes, enqueue,
+                                     std::static_pointer_cast<Areas>(scratch));
 }
 
 }  // namespace troupe::detail

@@ -14,6 +14,7 @@ OwnedGraphExec instantiate(cudaGraph_t graph);
 
 /// See `Device::capture`. `home` must outlive the graph.
 std::unique_ptr<DeviceGraph> capture_on_gpu(CudaStream& home, std::span<const NodeOrder> nodes,
-                                            const DeviceGraph::Enqueue& enqueue);
+                                            const DeviceGraph::Enqueue& enqueue,
+                                            std::shared_ptr<void>& scratch);
 
 }  // namespace troupe::detail

@@ -6,10 +6,11 @@
 
 #include <fmt/core.h>
 
+#include "core/start_thread.hpp"
 #include "core/threads.hpp"
+#include "core/warning.hpp"
 #include "device/cuda/stream.hpp"
 #include "device/platform.hpp"
-#include "device/warning.hpp"
 
 namespace troupe::detail {
 namespace {
@@ -49,19 +50,21 @@ class LinkTest {
 
   // A thread for each, so that the contexts are made side by side, and the caller's stays current.
   void on_each_gpu(void (LinkTest::*step)(int)) {
-    std::vector<std::future<void>> threads;
-    threads.reserve(gpus_.size());
+    std::vector<std::jthread> threads;
+    std::vector<std::future<void>> results;
     for (int gpu = 0; gpu < std::ssize(gpus_); ++gpu) {
-      threads.push_back(std::async(std::launch::async, [this, step, gpu] {
+      std::packaged_task<void()> task([this, step, gpu] {
         try {
           check(cudaSetDevice(gpus_[gpu].ordinal));
           (this->*step)(gpu);
         } catch (const Error& error) {
           for_each_link(gpu, [&](int /*owner*/) { throw Error(error); });
         }
-      }));
+      });
+      results.push_back(task.get_future());
+      threads.push_back(start_thread("Runtime", std::move(task)));
     }
-    for (std::future<void>& thread : threads) thread.get();
+    for (std::future<void>& result : results) result.get();
   }
 
   // Those that have no fault so far.

@@ -6,6 +6,7 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
+#include "device/host/blas_use.hpp"
 #include "device/host/communicator.hpp"
 #include "device/host/graph.hpp"
 #include "device/host/kernels.hpp"
@@ -36,6 +37,7 @@ class HostDevice final : public Device {
  public:
   HostDevice(const Platform& platform, Owner owner, const Options& options)
       : Device(owner, platform.usable_from(owner.gpu)) {
+    BlasUse::watch_exit();
     if (owner.worker == 0 && platform.workers * platform.neighbours.count > 1)
       serial_blas_.emplace();
     if (options.make_allocator) allocator_ = options.make_allocator(owner.worker);
@@ -105,8 +107,9 @@ class HostDevice final : public Device {
   }
   std::unique_ptr<DeviceGraph> do_capture(DeviceStream& /*stream*/,
                                           std::span<const NodeOrder> nodes,
-                                          const DeviceGraph::Enqueue& enqueue) override {
-    return capture_on_host(owner(), nodes, enqueue);
+                                          const DeviceGraph::Enqueue& enqueue,
+                                          std::shared_ptr<void>& scratch) override {
+    return capture_on_host(owner(), nodes, enqueue, scratch);
   }
 
   void do_enqueue(DeviceStream& stream, std::function<void()> function) override {

@@ -17,7 +17,10 @@ class Track final : public HostQueue {
   using HostQueue::HostQueue;
 
   void drain() noexcept override {}
-  void push(std::function<void()> task) override { tasks.push_back(std::move(task)); }
+  // Another graph may outgrow the scratch space that this task uses.
+  void push(std::function<void()> task) override {
+    tasks.emplace_back([task = std::move(task), kept = scratch_memory()] { task(); });
+  }
 
   Tasks tasks;
 };
@@ -44,16 +47,22 @@ std::vector<int> latest_first(std::span<const NodeOrder> nodes) {
 
 class HostGraph final : public DeviceGraph {
  public:
-  HostGraph(Owner owner, std::span<const NodeOrder> nodes, const Enqueue& enqueue)
-      : DeviceGraph(owner), order_(latest_first(nodes)), tasks_(nodes.size()), track_(owner) {
+  HostGraph(Owner owner, std::span<const NodeOrder> nodes, const Enqueue& enqueue,
+            std::shared_ptr<Track> track)
+      : DeviceGraph(owner),
+        order_(latest_first(nodes)),
+        tasks_(nodes.size()),
+        track_(std::move(track)) {
     for (std::size_t node = 0; node < nodes.size(); ++node) update_node(node, enqueue);
   }
 
  private:
   // Launches that are under way keep the tasks that they began with.
   void update_node(std::size_t node, const Enqueue& enqueue) final {
-    enqueue(node, track_);
-    tasks_[node] = std::make_shared<const Tasks>(std::exchange(track_.tasks, {}));
+    // A capture that has failed may have left some.
+    track_->tasks.clear();
+    enqueue(node, *track_);
+    tasks_[node] = std::make_shared<const Tasks>(std::exchange(track_->tasks, {}));
   }
 
   void launch(DeviceStream& stream) override {
@@ -70,14 +79,17 @@ class HostGraph final : public DeviceGraph {
   std::vector<int> order_;
   std::vector<std::shared_ptr<const Tasks>> tasks_;
   /// Nodes run one at a time, so one scratch space serves all.
-  Track track_;
+  std::shared_ptr<Track> track_;
 };
 
 }  // namespace
 
 std::unique_ptr<DeviceGraph> capture_on_host(Owner owner, std::span<const NodeOrder> nodes,
-                                             const DeviceGraph::Enqueue& enqueue) {
-  return std::make_unique<HostGraph>(owner, nodes, enqueue);
+                                             const DeviceGraph::Enqueue& enqueue,
+                                             std::shared_ptr<void>& scratch) {
+  if (!scratch) scratch = std::make_shared<Track>(owner);
+  return std::make_unique<HostGraph>(owner, nodes, enqueue,
+                                     std::static_pointer_cast<Track>(scratch));
 }
 
 }  // namespace troupe::detail

@@ -26,6 +26,9 @@ void reduce_all(const Reducer& reducer) {
 
 void reduce_on_host(const op::Reduce& reduce, std::span<const View> views) {
   const kernels::ReducePlan plan(reduce, views);
+  if (plan.kind == op::Reduction::norm)
+    return kernels::with_floating(
+        plan.type, [&]<class T>(T) { reduce_all<T>(kernels::NormReducer<double>{plan}); });
   kernels::with_number(plan.type, [&]<class T>(T) {
     // A long sum in one float would stop growing.
     using Total = std::conditional_t<std::is_integral_v<T>, Index, double>;

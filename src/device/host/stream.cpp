@@ -7,6 +7,8 @@
 #include <fmt/core.h>
 #include <pthread.h>
 
+#include "core/start_thread.hpp"
+
 namespace troupe::detail {
 
 bool StreamProgress::reached(std::uint64_t tasks) const {
@@ -37,7 +39,8 @@ void StreamProgress::fail(const std::string& why) {
   failed_ = true;
 }
 
-HostStream::HostStream(Owner owner) : HostQueue(owner), thread_([this] { serve(); }) {}
+HostStream::HostStream(Owner owner)
+    : HostQueue(owner), thread_(start_thread<std::thread>("a stream", [this] { serve(); })) {}
 
 HostStream::~HostStream() {
   {

@@ -41,6 +41,9 @@ class HostQueue : public DeviceStream {
   virtual void push(std::function<void()> task) = 0;
   std::span<std::byte> scratch(std::size_t bytes);
 
+ protected:
+  const std::shared_ptr<std::byte>& scratch_memory() const { return scratch_; }
+
  private:
   std::shared_ptr<std::byte> scratch_;
   std::size_t scratch_bytes_ = 0;
