@@ -35,7 +35,7 @@ struct ReducePlan {
   Index* positions;
 };
 
-/// Sum, mean and norm, accumulated in W.
+/// Sum and mean, accumulated in W.
 template <class W>
 struct SumReducer {
   using State = W;
@@ -44,15 +44,47 @@ struct SumReducer {
   TROUPE_SHARED State start() const { return 0; }
   TROUPE_SHARED State merge(State a, State b) const { return plus(a, b); }
   /// Takes in the next element along the axis.
-  TROUPE_SHARED void add(State& state, W x, Index /*position*/) const {
-    state = plus(state, plan.kind == op::Reduction::norm ? times(x, x) : x);
-  }
+  TROUPE_SHARED void add(State& state, W x, Index /*position*/) const { state = plus(state, x); }
   TROUPE_SHARED void finish(State state, Index at) const {
     if constexpr (std::is_floating_point_v<W>) {
       if (plan.kind == op::Reduction::mean) state /= static_cast<W>(plan.length);
-      if (plan.kind == op::Reduction::norm) state = std::sqrt(state);
     }
     if (plan.values != nullptr) store(plan.values, plan.values_type, at, state);
+  }
+};
+
+/// The Euclidean norm, in W. Squares overflow and vanish long before it does, so, as in Blue's
+/// algorithm, very large and very small elements are scaled and have sums of their own.
+template <class W>
+struct NormReducer {
+  struct State {
+    W small, medium, large;
+  };
+  ReducePlan plan;
+
+  static constexpr bool is_float = std::is_same_v<W, float>;
+  static constexpr W least_medium = is_float ? 0x1p-40 : 0x1p-400;
+  static constexpr W most_medium = 1 / least_medium;
+  /// Small elements are multiplied by this, and large ones divided.
+  static constexpr W scale = is_float ? 0x1p86 : 0x1p600;
+
+  TROUPE_SHARED State start() const { return {}; }
+  TROUPE_SHARED State merge(State a, State b) const {
+    return {a.small + b.small, a.medium + b.medium, a.large + b.large};
+  }
+  TROUPE_SHARED void add(State& state, W x, Index /*position*/) const {
+    const W size = std::abs(x);
+    const bool is_small = size<least_medium, is_large = size> most_medium;
+    const W scaled = x * (is_small ? scale : is_large ? 1 / scale : 1), square = scaled * scaled;
+    state = merge(
+        state, {is_small ? square : 0, is_small || is_large ? 0 : square, is_large ? square : 0});
+  }
+  TROUPE_SHARED void finish(State state, Index at) const {
+    const W norm = state.large != 0
+                       ? std::sqrt(state.large + (state.medium / scale / scale)) * scale
+                   : state.medium != 0 ? std::sqrt(state.medium + (state.small / scale / scale))
+                                       : std::sqrt(state.small) / scale;
+    store(plan.values, plan.values_type, at, norm);
   }
 };
 

@@ -20,6 +20,23 @@ __device__ __forceinline__ void add_pack(const SumReducer<W>& reducer, W& state,
   state = plus(state, sum);
 }
 
+template <class W, class T, int N>
+__device__ __forceinline__ void add_pack(const NormReducer<W>& reducer,
+                                         typename NormReducer<W>::State& state,
+                                         const Pack<T, N>& pack, Index /*position*/) {
+  W squares = 0;
+#pragma unroll
+  for (int j = 0; j < N; ++j) squares += widen(pack.at[j]) * widen(pack.at[j]);
+  // Nearly always, no square has overflowed, and any that has vanished would not have counted.
+  if (squares >= reducer.least_medium * reducer.least_medium &&
+      squares <= reducer.most_medium * reducer.most_medium) {
+    state.medium += squares;
+    return;
+  }
+#pragma unroll
+  for (int j = 0; j < N; ++j) reducer.add(state, widen(pack.at[j]), 0);
+}
+
 // Finds the pack's winner with small indices, and touches the 64-bit position once.
 template <class W, class T, int N>
 __device__ __forceinline__ void add_pack(const ExtremeReducer<W>& reducer,
@@ -341,6 +358,9 @@ void launch(Queue& queue, const R& reducer) {
 
 void launch_reduce(Queue& queue, const op::Reduce& reduce, std::span<const View> views) {
   const ReducePlan plan(reduce, views);
+  if (plan.kind == op::Reduction::norm)
+    return with_floating(plan.type,
+                         [&]<class T>(T) { launch<T>(queue, NormReducer<Wide<T>>{plan}); });
   with_number(plan.type, [&]<class T>(T) {
     if (plan.seeks_extreme()) {
       launch<T>(queue, ExtremeReducer<Wide<T>>{plan});
