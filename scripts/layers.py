@@ -32,9 +32,9 @@ LAYERS = [
 # These are above all of those, and see only their own folder and the public headers.
 ON_THE_PUBLIC_API = ["src/train/", "src/serve/", "src/pipeline/", "src/io/", "examples/", "bench/"]
 # The library's own uses may also have these, which know nothing of troupe.
-UTILITIES = ["src/core/lru_cache.hpp", "src/core/prefetch.hpp"]
-# Training also has two ops that are not public.
-FOR_TRAINING = "src/api/for_training.hpp"
+UTILITIES = [f"src/core/{name}.hpp" for name in ("lru_cache", "prefetch", "start_thread", "warning")]
+# And the few calls that are not public.
+UTILITIES += ["src/api/internal.hpp"]
 # `device_info --check` measures with the benchmarks' code.
 SHARED_WITH_EXAMPLES = ["bench/collective_case.hpp", "bench/raw_nccl.hpp"]
 # The only places in the library that may include another library's headers.
@@ -63,7 +63,6 @@ def may_include(layer: str, target: str) -> bool:
     other = layer_of(target)
     if layer in ON_THE_PUBLIC_API:
         is_utility = layer.startswith("src/") and target in UTILITIES
-        is_utility = is_utility or (layer == "src/train/" and target == FOR_TRAINING)
         is_shared = layer == "examples/" and target in SHARED_WITH_EXAMPLES
         return other == layer or target.startswith("include/") or is_utility or is_shared
     return other in LAYERS[LAYERS.index(layer) :]

@@ -43,8 +43,9 @@ class FutureBase {
 
 }  // namespace detail
 
-/// A cheap, thread-safe handle. Every future becomes ready, at the latest when its runtime ends,
-/// and it stays usable after that.
+/// A cheap, thread-safe handle. The future of a worker's or a server's work becomes ready at the
+/// latest when its runtime ends. That of your own `Promise` does when the promise is set or
+/// destroyed, which may be later. Both stay usable after the runtime.
 template <class T>
 class Future : public detail::FutureBase {
  public:

@@ -7,6 +7,7 @@
 #include <ranges>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <troupe/core/dtype.hpp>
@@ -30,6 +31,18 @@ class HostArray {
   }
   /// Refers to memory that `data` keeps alive, such as a mapped file.
   HostArray(std::shared_ptr<void> data, const Shape& shape, DType type);
+
+  HostArray(const HostArray&) = default;
+  HostArray& operator=(const HostArray&) = default;
+  /// These leave an empty vector behind.
+  HostArray(HostArray&& other) noexcept { *this = std::move(other); }
+  HostArray& operator=(HostArray&& other) noexcept {
+    shape_ = std::exchange(other.shape_, Shape{0});
+    type_ = other.type_;
+    data_ = std::exchange(other.data_, nullptr);
+    return *this;
+  }
+  ~HostArray() = default;
 
   const Shape& shape() const { return shape_; }
   DType dtype() const { return type_; }

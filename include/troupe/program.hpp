@@ -22,7 +22,7 @@ class ProgramState;
 class Arena {
  public:
   Arena();
-  /// Over all workers.
+  /// What its largest programs need, over all workers.
   std::size_t bytes() const;
 
  private:
@@ -55,6 +55,7 @@ class Program {
  private:
   friend Program record(const Tensors& parameters, const std::function<void()>& function,
                         const RecordOptions& options);
+  friend class detail::ProgramState;
   explicit Program(std::shared_ptr<const detail::ProgramState> state) : state_(std::move(state)) {}
 
   std::shared_ptr<const detail::ProgramState> state_;
@@ -64,7 +65,8 @@ class Program {
 /// Other threads are not affected. Uploads, downloads, waits, events and barriers throw.
 ///
 /// A tensor that the function makes is a temporary if its last handle is gone when the function
-/// returns. Otherwise it is a result, which every run writes anew. Views of a parameter follow it.
+/// returns. Otherwise it is a result, which every run writes anew. Reading it before the first
+/// run is an error. Views of a parameter follow it.
 Program record(const Tensors& parameters, const std::function<void()>& function,
                const RecordOptions& options = {});
 inline Program record(const std::function<void()>& function, const RecordOptions& options = {}) {

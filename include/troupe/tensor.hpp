@@ -66,7 +66,8 @@ class Tensor {
     requires(!std::is_same_v<T, bool>)
   Future<std::vector<T>> download() const {
     check_download("download", dtype_of<T>, count());
-    auto values = std::make_shared<std::vector<T>>(static_cast<std::size_t>(count()));
+    auto values = std::make_shared<std::vector<T>>();
+    make_room_on_host([&] { values->resize(static_cast<std::size_t>(count())); });
     return detail::make_future(send_download(values->data(), values), values);
   }
   /// The same, into the caller's buffer. Leave that alone until the future is ready.
@@ -108,6 +109,7 @@ class Tensor {
   explicit Tensor(std::shared_ptr<const detail::TensorState> state) : state_(std::move(state)) {}
 
   void check_download(const char* name, DType type, std::int64_t count) const;
+  void make_room_on_host(const std::function<void()>& allocate) const;
   std::shared_ptr<detail::Signal> send_download(void* to, std::shared_ptr<void> owner) const;
   std::shared_ptr<detail::Signal> send_host_access(DType type,
                                                    std::function<void(void*)> use) const;

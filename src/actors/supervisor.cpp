@@ -3,6 +3,7 @@
 #include "actors/supervisor.hpp"
 
 #include <future>
+#include <latch>
 
 #include <caf/actor_system.hpp>
 #include <caf/actor_system_config.hpp>
@@ -16,6 +17,8 @@
 #include "actors/shared/worker_health.hpp"
 #include "actors/stuck_detector.hpp"
 #include "actors/worker_actor.hpp"
+#include "core/running_clock.hpp"
+#include "core/start_thread.hpp"
 #include "job/job.hpp"
 
 namespace troupe::detail {
@@ -58,19 +61,33 @@ void watch_until_drained(caf::scoped_actor& self, SharedState& shared) {
   const auto period = std::chrono::milliseconds(
       static_cast<int>(watchdog > 0 ? std::clamp(watchdog * 4, 5.0, 1e4) : 1e4));
   std::vector<StuckDetector> detectors(shared.worker_count());
+  RunningClock clock;
   for (int left = shared.worker_count(); left > 0;) {
     self->receive([&](messages::Drained) { --left; }, caf::after(period) >> [] {});
+    const Clock::time_point now = clock.now(shared.options().watchdog);
     for (int worker = 0; worker < shared.worker_count() && watchdog > 0; ++worker) {
       WorkerHealth& health = shared.health(worker);
       const WorkerHealth::Seconds limit = health.thread_limit();
       const bool waiting = health.waiting();
-      if (!detectors[worker].is_stuck(Clock::now(), health.heartbeats(), waiting, limit)) continue;
+      if (!detectors[worker].is_stuck(now, health.heartbeats(), waiting, limit)) continue;
       mark_stuck(
           shared, worker,
           {ErrorCode::timeout, fmt::format("worker {} failed: its thread has been {} for over {} s",
                                            worker, health.activity(), limit.count())});
     }
   }
+}
+
+// CAF ends the process if it cannot start a thread, so this first tries out as many as it needs.
+void require_threads(int workers) {
+  // The supervisor, the callbacks, and CAF's scheduler, clock, logger and printer.
+  constexpr int besides_workers = 6;
+  std::latch over(1);
+  std::vector<std::jthread> threads;
+  const std::shared_ptr<void> end_them(nullptr, [&](void* /*nothing*/) { over.count_down(); });
+  // A worker may start a stream's thread before the next worker has its own.
+  while (std::ssize(threads) < (2 * Index{workers}) + besides_workers)
+    threads.push_back(start_thread("Runtime", [&] { over.wait(); }));
 }
 
 // The system lives on a thread of its own. CAF ties it to every thread that builds it or spawns
@@ -132,14 +149,17 @@ bool supervise(SharedState& shared, std::promise<void>& started) {
 Supervisor::Supervisor(std::shared_ptr<SharedState> shared) : shared_(std::move(shared)) {
   std::promise<void> started;
   std::future<void> outcome = started.get_future();
-  thread_ = std::thread([shared = shared_, started = std::move(started)]() mutable {
-    pthread_setname_np(pthread_self(), "troupe.super");
-    const bool all_ended = supervise(*shared, started);
-    shared->forget_hooks();
-    if (TraceFile* trace = shared->trace()) trace->close(*shared->callbacks());
-    // The work that never ended refers to the shared state, so that is leaked too.
-    if (!all_ended) std::ignore = std::make_unique<std::shared_ptr<SharedState>>(shared).release();
-  });
+  require_threads(shared_->worker_count());
+  thread_ = start_thread<std::thread>(
+      "Runtime", [shared = shared_, started = std::move(started)]() mutable {
+        pthread_setname_np(pthread_self(), "troupe.super");
+        const bool all_ended = supervise(*shared, started);
+        shared->forget_hooks();
+        if (TraceFile* trace = shared->trace()) trace->close(*shared->callbacks());
+        // The work that never ended refers to the shared state, so that is leaked too.
+        if (!all_ended)
+          std::ignore = std::make_unique<std::shared_ptr<SharedState>>(shared).release();
+      });
   try {
     outcome.get();
   } catch (...) {

@@ -118,8 +118,7 @@ void WorkerLoop::check_health(bool about_to_sleep) {
   resources_.connections().check_errors(shared_.job());
   if (!is_watched()) return;
   const WorkerHealth::Seconds limit = health_.stream_limit();
-  const Clock::time_point now = Clock::now();
-  if (const std::optional<Lane> lane = timeline.stalled_since(now - (after(limit) - now))) {
+  if (const std::optional<Lane> lane = timeline.stalled_for(limit, watchdog_clock_.now(limit))) {
     throw Error(ErrorCode::timeout, fmt::format("no progress for {} s, with {}", limit.count(),
                                                 timeline.describe(*lane)));
   }

@@ -6,6 +6,7 @@
 
 #include "actors/commands/fuser.hpp"
 #include "actors/shared/worker_health.hpp"
+#include "core/running_clock.hpp"
 
 namespace troupe::detail {
 
@@ -59,6 +60,7 @@ class WorkerLoop {
   bool closing_ = false;
   bool finished_ = false;
   unsigned rounds_ = 0;
+  RunningClock watchdog_clock_;
   /// The end of the latest round.
   Clock::time_point now_ = Clock::now();
   Clock::time_point last_progress_ = now_;

@@ -29,11 +29,17 @@ std::size_t checked_bytes(const Shape& shape, DType type) {
 
 }  // namespace
 
-HostArray::HostArray(const Shape& shape, DType type)
-    : shape_(shape),
-      type_(type),
-      // NOLINTNEXTLINE(*-avoid-c-arrays): one allocation, aligned for every type.
-      data_(std::make_shared_for_overwrite<std::int64_t[]>((checked_bytes(shape, type) / 8) + 1)) {}
+HostArray::HostArray(const Shape& shape, DType type) : shape_(shape), type_(type) {
+  const std::size_t bytes = checked_bytes(shape, type);
+  try {
+    // NOLINTNEXTLINE(*-avoid-c-arrays): one allocation, aligned for every type.
+    data_ = std::make_shared_for_overwrite<std::int64_t[]>((bytes / 8) + 1);
+  } catch (const std::bad_alloc&) {
+    throw Error(ErrorCode::out_of_memory,
+                fmt::format("HostArray: the host has no room for {}{}, which is {} bytes",
+                            to_string(type), to_string(shape), bytes));
+  }
+}
 
 HostArray::HostArray(std::shared_ptr<void> data, const Shape& shape, DType type)
     : shape_(shape), type_(type), data_(std::move(data)) {

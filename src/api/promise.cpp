@@ -6,7 +6,9 @@
 namespace troupe::detail {
 
 PromiseBase::PromiseBase(const Worker& worker)
-    : signal_(Handles::of(worker)->shared.make_signal()) {}
+    : signal_(Handles::of(worker)->shared.make_signal()) {
+  Handles::of(worker)->fork_mark.refuse_in_child("Promise");
+}
 
 PromiseBase& PromiseBase::operator=(PromiseBase&& other) noexcept {
   PromiseBase taken(std::move(other));

@@ -49,6 +49,11 @@ Runtime::Runtime(Options options)
           std::shared_ptr<detail::SharedState>(state_, &state_->shared))) {}
 
 Runtime::~Runtime() {
+  // It holds the shared state, so that is never destroyed here either.
+  if (state_->fork_mark.in_child()) {
+    std::ignore = supervisor_.release();
+    return;
+  }
   state_->stopped = true;
   state_->local_sends.close();
   supervisor_.reset();
@@ -118,12 +123,13 @@ Future<void> Runtime::when_done() const {
 }
 
 bool Runtime::healthy() const {
-  return !state_->shared.job().failed() && std::ranges::none_of(workers(), [](const Worker& each) {
-    return each.failure().has_value();
-  });
+  return !state_->fork_mark.in_child() && !state_->shared.job().failed() &&
+         std::ranges::none_of(workers(),
+                              [](const Worker& each) { return each.failure().has_value(); });
 }
 
 std::string Runtime::status() const {
+  state_->fork_mark.refuse_in_child("status");
   detail::SharedState& shared = state_->shared;
   for (int index = 0; index < worker_count(); ++index) {
     shared.health(index).ask();

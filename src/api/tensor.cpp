@@ -54,6 +54,16 @@ void Tensor::check_download(const char* name, DType type, std::int64_t count) co
   }
 }
 
+void Tensor::make_room_on_host(const std::function<void()>& allocate) const {
+  try {
+    allocate();
+  } catch (const std::exception&) {
+    throw Error(ErrorCode::out_of_memory,
+                fmt::format("download: the host has no room for {}; download it in slices",
+                            detail::describe(*this)));
+  }
+}
+
 std::shared_ptr<detail::Signal> Tensor::send_download(void* to, std::shared_ptr<void> owner) const {
   const Call call("download", {this});
   const Tensor source = call.input(*this, shape(), Call::Form::contiguous);
@@ -76,7 +86,9 @@ std::shared_ptr<detail::Signal> Tensor::send_host_access(DType type,
 }
 
 Future<HostArray> Tensor::download() const {
-  const auto array = std::make_shared<HostArray>(shape(), dtype());
+  check_download("download", dtype(), count());
+  const auto array = std::make_shared<HostArray>();
+  make_room_on_host([&] { *array = HostArray(shape(), dtype()); });
   return detail::make_future(send_download(array->bytes().data(), array), array);
 }
 

@@ -12,19 +12,21 @@
 
 namespace troupe {
 
-/// A parameter that takes a tensor or a number. It refers to the tensor, so do not store it.
+/// A parameter that takes a tensor or a number. It holds a handle to the tensor, so it can be
+/// stored.
 class Value {
  public:
-  Value(const Tensor& tensor) : tensor_(&tensor) {}
+  Value(const Tensor& tensor) : tensor_(tensor), is_tensor_(true) {}
   template <std::convertible_to<Scalar> T>
   Value(T scalar) : scalar_(scalar) {}
 
   /// Null for a number.
-  const Tensor* tensor() const { return tensor_; }
+  const Tensor* tensor() const { return is_tensor_ ? &tensor_ : nullptr; }
   Scalar scalar() const { return scalar_; }
 
  private:
-  const Tensor* tensor_ = nullptr;
+  Tensor tensor_;
+  bool is_tensor_ = false;
   Scalar scalar_ = 0;
 };
 

@@ -74,7 +74,7 @@ GraphRun::Variant* GraphMeeting::capture(const Leader& own, GraphRun::Key key, c
       }
     };
     try {
-      variant.graph = device.capture(own.stream, own.graph.piece().order, enqueue);
+      variant.graph = own.graph.capture(own.stream, enqueue);
     } catch (...) {
       captured_ = false;
     }

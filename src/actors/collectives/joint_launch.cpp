@@ -5,6 +5,7 @@
 
 #include "actors/shared/worker_failure.hpp"
 #include "actors/shared/worker_health.hpp"
+#include "core/running_clock.hpp"
 
 namespace troupe::detail {
 
@@ -51,11 +52,11 @@ void JointLaunch::run(Executor& executor, const Command& command, int leader_ran
                       const Work& work) {
   SharedState& shared = executor.shared();
   const LaunchGate::Holder holder;
-  std::optional<Clock::time_point> deadline;
+  std::optional<TimeOut> time_out;
   const auto give_up = [&] {
     const std::chrono::duration<double> limit = shared.options().peer_timeout;
-    if (!deadline) deadline = after(limit);
-    if (Clock::now() > *deadline)
+    if (!time_out) time_out.emplace(limit);
+    if (time_out->has_passed())
       on_time_out(shared,
                   fmt::format("{} was not joined within {} s", command.name, limit.count()));
     return failed_ || stuck_failure(shared, executor.worker()) || is_lost(shared);

@@ -16,7 +16,7 @@ constexpr std::size_t max_variants = 8;
 constexpr int max_failed_captures = 3;
 
 // Null if there is no graph.
-GraphRun::Variant* find_or_capture(GraphRun& run, Device& device, DeviceStream& stream) {
+GraphRun::Variant* find_or_capture(GraphRun& run, DeviceStream& stream) {
   GraphRun::Key key = run.addresses();
   if (GraphRun::Variant* known = run.find(key)) {
     run.update(*known);
@@ -25,10 +25,9 @@ GraphRun::Variant* find_or_capture(GraphRun& run, Device& device, DeviceStream& 
   if (!run.may_capture()) return nullptr;
   GraphRun::Variant variant;
   try {
-    variant.graph =
-        device.capture(stream, run.piece().order, [&](std::size_t node, DeviceStream& queue) {
-          run.enqueue_node(node, queue, &variant.host_functions);
-        });
+    variant.graph = run.capture(stream, [&](std::size_t node, DeviceStream& queue) {
+      run.enqueue_node(node, queue, &variant.host_functions);
+    });
   } catch (...) {  // NOLINT(bugprone-empty-catch): an op at fault throws again when enqueued alone.
   }
   return run.keep(std::move(key), std::move(variant));
@@ -100,7 +99,7 @@ VerdictPtr GraphRun::prepare_latches(VerdictPtr verdict, const FlagRefs& extra) 
 
 GraphRun::Kept& GraphRun::kept() const {
   const int worker = executor_.worker();
-  std::shared_ptr<void>& all = resources_.program_state(program_.tokens[worker].id);
+  std::shared_ptr<void>& all = resources_.program_state(program_.tokens[worker]);
   if (!all) all = std::make_shared<std::vector<Kept>>(program_.schedule.pieces[worker].size());
   return (*static_cast<std::vector<Kept>*>(all.get()))[index_];
 }
@@ -115,6 +114,13 @@ std::vector<std::uint64_t> GraphRun::captures_for(const Key& key) const {
 }
 
 bool GraphRun::may_capture() const { return kept().failed_captures < max_failed_captures; }
+
+std::unique_ptr<DeviceGraph> GraphRun::capture(DeviceStream& stream,
+                                               const DeviceGraph::Enqueue& enqueue) {
+  return resources_.device().capture(
+      stream, piece_.order, enqueue,
+      &resources_.program_state(arguments_.arenas[executor_.worker()].turn.id));
+}
 
 void GraphRun::update(Variant& variant) {
   DeviceGraph& graph = *variant.graph;
@@ -203,9 +209,8 @@ Step run_graph(Executor& executor, const Command& command, const RunContext& run
         graph.make_verdict(executor.claimed().upstream, [](int /*node*/) { return true; }));
     // A lone kernel starts sooner without a graph.
     const bool lone = nodes.size() == 1 && nodes[0].function < 0;
-    GraphRun::Variant* variant = executor.shared().options().graphs && !lone
-                                     ? find_or_capture(graph, executor.resources().device(), stream)
-                                     : nullptr;
+    GraphRun::Variant* variant =
+        executor.shared().options().graphs && !lone ? find_or_capture(graph, stream) : nullptr;
     if (variant != nullptr) {
       graph.launch(*variant, stream);
     } else {

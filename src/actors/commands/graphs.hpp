@@ -47,6 +47,8 @@ class GraphRun {
   void update(Variant& variant);
   /// False once capturing has failed too often.
   bool may_capture() const;
+  /// The graphs of one arena share their scratch space.
+  std::unique_ptr<DeviceGraph> capture(DeviceStream& stream, const DeviceGraph::Enqueue& enqueue);
   /// Takes in the result of a capture. Returns null if it has failed, and so has no graph.
   Variant* keep(Key key, Variant variant);
   void launch(Variant& variant, DeviceStream& stream);

@@ -141,6 +141,7 @@ class CrossWorkerOp final : public Meeting {
     if (!executor.claim(command, lane)) return Step::needs_device;
     if (executor.worker() != runner_) {
       offer_claim(executor);
+
       return follow(executor, command, runner_);
     }
     Claim& claim = executor.claimed();

@@ -27,6 +27,9 @@ Run::Run(std::shared_ptr<const CompiledProgram> program, RunArguments arguments,
          TaskPtr (*make_meeting)(const Piece&, const RunContext&))
     : context_{std::move(program), std::move(arguments)},
       cursors_(context_.program->schedule.pieces.size()) {
+  const std::vector<std::size_t>& needs = context_.program->schedule.arena_bytes;
+  for (std::size_t worker = 0; worker < needs.size(); ++worker)
+    context_.arguments.bindings[worker].buffer.bytes = needs[worker];
   for (const Piece* piece : context_.program->meetings) {
     const bool crosses = piece->collective && piece->collective->crosses_processes();
     meetings_.push_back(crosses ? nullptr : make_meeting(*piece, context_));
@@ -45,15 +48,29 @@ const std::vector<Slot>* Run::opening_operands(int worker) const {
   return opening_ && !cursors_[worker].has_opened && operands ? &*operands : nullptr;
 }
 
+// If this leaves it with no block, the first piece that needs one allocates just what the run
+// needs. So a run that is too large fails alone.
+void Run::grow_arena(Executor& executor, const Command& run) const {
+  Buffers& buffers = executor.resources().buffers();
+  BufferSpec spec = context_.arguments.bindings[executor.worker()].buffer;
+  if (buffers[spec.id].block.bytes >= spec.bytes) return;
+  buffers.drop(spec.id);
+  const std::size_t most = context_.arguments.arenas[executor.worker()].bytes;
+  if (std::exchange(spec.bytes, most) < most)
+    executor.resources().memory().try_allocate(buffers[spec.id], spec,
+                                               executor.timeline().lane_of(run.stream));
+}
+
 Step Run::advance(Executor& executor, const Command& run, int until) {
   const std::vector<Piece>& pieces = context_.program->schedule.pieces[executor.worker()];
   Cursor& cursor = cursors_[executor.worker()];
+  if (!std::exchange(cursor.has_begun, true)) grow_arena(executor, run);
   if (const std::vector<Slot>* operands = opening_operands(executor.worker())) {
     if (!cursor.command) cursor.command = command_on(run, *operands);
     if (const Step step = opening_->advance(executor, *cursor.command); step != Step::done)
       return step;
     executor.end_command();
-    cursor = {.has_opened = true};
+    cursor = {.has_begun = true, .has_opened = true};
   }
   for (; cursor.piece < pieces.size() && pieces[cursor.piece].meeting < until; ++cursor.piece) {
     executor.shared().health(executor.worker()).throw_if_failed();
@@ -81,6 +98,7 @@ std::unique_ptr<Command> Run::command_on(const Command& run, std::span<const Slo
   auto command = std::make_unique<Command>();
   command->name = run.name;
   command->stream = run.stream;
+  command->is_private = run.is_private;
   for (const Slot& slot : slots) {
     if (slot.binding != Slot::fixed && context_.arguments.bindings[slot.binding].is_number)
       continue;
@@ -103,8 +121,8 @@ std::unique_ptr<Command> Run::begin(Executor& executor, const Command& run,
   std::unique_ptr<Command> command =
       command_on(run, node.in_graph() ? piece.operands : node.operands);
   if (node.in_graph()) {
-    command->operands.push_back(context_.program->tokens[executor.worker()], DType::u8,
-                                Access::write, Layout::row_major({}, static_cast<Index>(index)));
+    command->operands.push_back(context_.arguments.arenas[executor.worker()].turn, DType::u8,
+                                Access::write, {});
     if (piece.meeting >= 0) command->task = meetings_[piece.meeting];
     return command;
   }

@@ -15,15 +15,23 @@ struct CompiledProgram {
   std::vector<const Piece*> meetings;
   /// The numbers of those that cross processes.
   std::vector<int> crossings;
-  /// By worker: a storage with a byte for each piece. A graph writes its byte, which keeps its
-  /// launches apart, and the storage's drop ends what the worker keeps for the program.
-  std::vector<BufferSpec> tokens;
+  /// By worker: an empty storage, whose drop ends what the worker keeps for the program.
+  std::vector<BufferId> tokens;
 };
 
 /// What differs from run to run: where the arguments and the arena are, and the random counters.
 struct RunArguments {
+  struct Arena {
+    /// Every graph writes this byte, so those that share the arena never overlap.
+    BufferSpec turn;
+    /// What to allocate if the arena must grow, and there is room: the most that a program needs.
+    std::size_t bytes = 0;
+  };
+
   std::vector<Binding> bindings;
-  std::vector<Generator> generators;
+  /// By worker.
+  std::vector<Arena> arenas;
+  std::vector<Generator> generators{};
 
   Generator generator_for(const Node& node) const;
   /// The node's op, with this run's random counters.
@@ -61,6 +69,7 @@ class Run : public std::enable_shared_from_this<Run> {
  private:
   class Part;
   struct Cursor {
+    bool has_begun = false;
     bool has_opened = false;
     std::size_t piece = 0;
     std::unique_ptr<Command> command{};
@@ -68,6 +77,7 @@ class Run : public std::enable_shared_from_this<Run> {
 
   /// Null unless the worker has yet to run the opening task.
   const std::vector<Slot>* opening_operands(int worker) const;
+  void grow_arena(Executor& executor, const Command& run) const;
   /// These take this worker's pieces that come before meeting number `until`.
   Step advance(Executor& executor, const Command& run, int until);
   void abandon(Executor& executor, const FailurePtr& failure, int until);

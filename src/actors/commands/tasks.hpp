@@ -26,6 +26,8 @@ TaskPtr make_fence(std::optional<int> stream, SignalPtr signal);
 TaskPtr make_host_access(std::function<void(std::byte*)> function, SignalPtr signal);
 /// One operand. Holds up the worker until it is known whether the work on it has failed.
 TaskPtr make_verdict_wait();
+/// Marks its operands as failed, and allocates none. Only a command that reads them reports that.
+TaskPtr make_marking(const Error& error);
 /// One operand. Removes its failure marks, and calls `function` with what they said.
 TaskPtr make_clear_error(std::function<void(const Error*, bool intact)> function, SignalPtr signal);
 

@@ -80,6 +80,19 @@ TaskPtr make_verdict_wait() {
                   });
 }
 
+TaskPtr make_marking(const Error& error) {
+  const auto verdict = std::make_shared<Verdict>(std::make_shared<Failure>(error, nullptr));
+  return answered(nullptr,
+                  [verdict](Executor& executor, const Command& command, const SignalPtr& /*none*/) {
+                    std::vector<Operand> operands;
+                    command.operands.unpack(operands);
+                    for (const Operand& operand : operands)
+                      executor.resources().buffers()[operand.buffer.id].marks.add(
+                          {operand.layout, operand.type}, verdict, false);
+                    return true;
+                  });
+}
+
 TaskPtr make_clear_error(std::function<void(const Error*, bool)> function, SignalPtr signal) {
   return answered(
       std::move(signal), [function = std::move(function)](

@@ -7,7 +7,8 @@
 namespace troupe::detail {
 namespace {
 
-// Later failures go to the handler for unobserved errors instead.
+// `synchronize` throws only the first. A failure that gets no note is still reported when its last
+// holder goes, unless somebody has seen it by then.
 constexpr std::ptrdiff_t max_notes_per_stream = 16;
 
 }  // namespace
@@ -80,6 +81,7 @@ void Completions::abort(const FailurePtr& fatal) {
 }
 
 void Completions::note(const FailurePtr& failure, Position position) {
+  if (position.is_private) return;
   std::erase_if(notes_, [](const Note& note) { return note.stale(); });
   const auto known = std::ranges::find_if(notes_, [&](const Note& note) {
     return note.failure == failure && note.stream == position.stream;
@@ -88,11 +90,16 @@ void Completions::note(const FailurePtr& failure, Position position) {
     known->first = std::min(known->first, position.sequence);
     known->handed_over = known->handed_over && position.sequence <= known->last;
     known->last = std::max(known->last, position.sequence);
-  } else if (std::ranges::count(notes_, position.stream, &Note::stream) < max_notes_per_stream) {
-    notes_.push_back({failure, position.stream, position.sequence, position.sequence, false});
-  } else {
-    failure->report();
+    return;
   }
+  if (std::ranges::count(notes_, position.stream, &Note::stream) == max_notes_per_stream) {
+    const auto seen = std::find_if(notes_.rbegin(), notes_.rend(), [&](const Note& note) {
+      return note.stream == position.stream && note.failure->observed();
+    });
+    if (seen == notes_.rend()) return;
+    notes_.erase(std::next(seen).base());
+  }
+  notes_.push_back({failure, position.stream, position.sequence, position.sequence, false});
 }
 
 void Completions::hand_over(const FailurePtr& failure, std::uint64_t sequence) {

@@ -15,6 +15,7 @@ namespace troupe::detail {
 struct Position {
   std::uint64_t sequence = 0;
   int stream = 0;
+  bool is_private = false;
 };
 
 class Completions {

@@ -85,7 +85,9 @@ class Executor {
   /// Releases the claim. `execute` does this itself.
   void end_command();
 
-  Position position(const Command& command) const { return {sequence_, command.stream}; }
+  Position position(const Command& command) const {
+    return {sequence_, command.stream, command.is_private};
+  }
   /// The exception being handled, as a failure of "name on worker N". `otherwise` is the code for
   /// an exception that is not an `Error`.
   FailurePtr current_failure(const Command& command, ErrorCode otherwise) const;
@@ -98,6 +100,7 @@ class Executor {
   WorkerResources& resources_;
   Claim claim_;
   bool has_claim_ = false;
+
   /// An allocation failed, and is tried again once all work has finished.
   bool awaits_memory_ = false;
   std::uint64_t sequence_ = 0;

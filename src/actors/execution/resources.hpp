@@ -36,7 +36,8 @@ class WorkerResources {
   Tracer& tracer() { return tracer_; }
   Connections& connections() { return connections_; }
 
-  /// What a recorded program keeps here. It is destroyed after the storage `token` is dropped.
+  /// What a recorded program, or an arena, keeps here. It is destroyed after the storage `token` is
+  /// dropped.
   std::shared_ptr<void>& program_state(BufferId token) { return programs_[token]; }
   /// See `LaunchContext::state`.
   void* user_state(std::type_index type, const std::function<std::shared_ptr<void>()>& make);

@@ -155,13 +155,14 @@ std::string Timeline::describe(Lane lane) const {
                      label(finished_[lane] + 1), label(state.issued));
 }
 
-std::optional<Lane> Timeline::stalled_since(std::chrono::steady_clock::time_point time) {
+std::optional<Lane> Timeline::stalled_for(std::chrono::duration<double> limit,
+                                          std::chrono::steady_clock::time_point now) {
   for (Lane lane = 0; lane < lanes_.size(); ++lane) {
     if (lanes_[lane].markers.empty()) watch(tail(lane));
     if (lanes_[lane].markers.empty()) continue;
     auto& first_seen = lanes_[lane].markers.front().first_seen;
-    if (!first_seen) first_seen = std::chrono::steady_clock::now();
-    if (*first_seen < time) return lane;
+    if (!first_seen) first_seen = now;
+    if (now - *first_seen > limit) return lane;
   }
   return std::nullopt;
 }

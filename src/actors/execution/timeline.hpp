@@ -80,9 +80,10 @@ class Timeline {
   const std::string& name_of(Lane lane) const { return lanes_[lane].name; }
   /// "3 ops on stream 0, from matmul to add".
   std::string describe(Lane lane) const;
-  /// A lane whose oldest event has been pending since before `time`. Call it now and then: an event
-  /// counts from the first call that sees it.
-  std::optional<Lane> stalled_since(std::chrono::steady_clock::time_point time);
+  /// A lane whose oldest event has been pending for longer than `limit`. Call it now and then: an
+  /// event counts from the first call that sees it.
+  std::optional<Lane> stalled_for(std::chrono::duration<double> limit,
+                                  std::chrono::steady_clock::time_point now);
 
   /// If set, it is told of each wait, for a trace.
   std::function<void(Lane, const DeviceEvent&)> on_wait;

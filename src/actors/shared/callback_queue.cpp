@@ -14,6 +14,8 @@ void CallbackQueue::wait_for_room() {
 }
 
 void CallbackQueue::post(Callback callback) {
+  // The parent has the same to report.
+  if (fork_mark.in_child()) return;
   {
     const std::lock_guard lock(mutex_);
     if (wake_) {

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "core/failure.hpp"
+#include "core/threads.hpp"
 
 namespace troupe::detail {
 
@@ -16,6 +17,9 @@ class CallbackQueue {
 
   CallbackQueue(std::function<void(const Error&)> handler, std::size_t backlog_limit)
       : handler_(std::move(handler)), backlog_limit_(backlog_limit) {}
+
+  /// For all that shares this queue: a runtime, its handles and its futures.
+  const ForkMark fork_mark;
 
   /// Blocks a client while too many callbacks are waiting. The runtime's own threads never wait.
   void wait_for_room();

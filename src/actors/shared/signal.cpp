@@ -29,6 +29,7 @@ SignalPtr Signal::part_of(SignalPtr whole) {
 bool Signal::wait_until(Clock::time_point deadline) {
   refuse_on_worker("wait");
   if (ready()) return true;
+  callbacks_->fork_mark.refuse_in_child("wait");
   // There may be more waiting threads than cores, so after a moment they make way for the workers.
   const Clock::time_point start = Clock::now();
   const Clock::time_point spin_until = std::min(deadline, start + (2 * spin_.when_idle()));
@@ -45,6 +46,7 @@ void Signal::get() {
 }
 
 void Signal::then(CallbackQueue::Callback callback) {
+  callbacks_->fork_mark.refuse_in_child("then");
   callbacks_->wait_for_room();
   {
     const std::lock_guard lock(mutex_);

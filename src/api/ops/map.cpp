@@ -14,13 +14,13 @@ using kernels::Domain;
 constexpr int max_arguments = op::Map::max_arguments;
 
 // The one type of all the arguments but a condition.
-DType common_type(const Call& call, const FormulaTraits& formula, std::span<const Value> arguments,
-                  const Into& out) {
+DType common_type(const Call& call, const FormulaTraits& formula,
+                  std::span<const MapArgument> arguments, const Into& out) {
   if (formula.selects && arguments[0].tensor()->dtype() != DType::boolean) {
     call.reject("the condition must be bool; make it with a comparison or cast");
   }
   const Tensor* first = nullptr;
-  for (const Value& argument : arguments.subspan(formula.selects ? 1 : 0)) {
+  for (const MapArgument& argument : arguments.subspan(formula.selects ? 1 : 0)) {
     if (argument.tensor() == nullptr) continue;
     if (first == nullptr) first = argument.tensor();
     call.require_same_type(*first, *argument.tensor());
@@ -39,9 +39,9 @@ DType common_type(const Call& call, const FormulaTraits& formula, std::span<cons
   return first->dtype();
 }
 
-Shape common_shape(const Call& call, std::span<const Value> arguments, const Into& out) {
+Shape common_shape(const Call& call, std::span<const MapArgument> arguments, const Into& out) {
   Shape shape;
-  for (const Value& argument : arguments) {
+  for (const MapArgument& argument : arguments) {
     if (argument.tensor() == nullptr) continue;
     const Shape& next = layout_of(*argument.tensor()).shape;
     if (shape.rank() == 0) {
@@ -103,7 +103,7 @@ Tensor fill(const Call& call, Tensor tensor, Scalar value) {
   return tensor;
 }
 
-Tensor map(const char* name, const FormulaTraits& formula, std::span<const Value> arguments,
+Tensor map(const char* name, const FormulaTraits& formula, std::span<const MapArgument> arguments,
            const Into& out) {
   std::array<const Tensor*, max_arguments> tensors{};
   for (std::size_t i = 0; i < arguments.size(); ++i) tensors[i] = arguments[i].tensor();

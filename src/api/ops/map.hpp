@@ -17,14 +17,30 @@ struct FormulaTraits {
   bool selects;
 };
 
-Tensor map(const char* name, const FormulaTraits& formula, std::span<const Value> arguments,
+/// A `Value` that only refers to its tensor, which saves counting the handle twice more.
+class MapArgument {
+ public:
+  explicit MapArgument(const Tensor& tensor) : tensor_(&tensor) {}
+  explicit MapArgument(const Value& value) : tensor_(value.tensor()), scalar_(value.scalar()) {}
+  template <std::convertible_to<Scalar> T>
+  explicit MapArgument(T scalar) : scalar_(scalar) {}
+
+  const Tensor* tensor() const { return tensor_; }
+  Scalar scalar() const { return scalar_; }
+
+ private:
+  const Tensor* tensor_ = nullptr;
+  Scalar scalar_ = 0;
+};
+
+Tensor map(const char* name, const FormulaTraits& formula, std::span<const MapArgument> arguments,
            const Into& out);
 
 template <class F, class... Arguments>
 Tensor map(const char* name, const Into& out, const Arguments&... arguments) {
   static_assert(sizeof...(arguments) == F::arity);
   constexpr FormulaTraits traits{kernels::Formulas::id<F>(), F::domain, F::compares, F::selects};
-  return map(name, traits, std::array{Value(arguments)...}, out);
+  return map(name, traits, std::array{MapArgument(arguments)...}, out);
 }
 
 /// `value` as the arithmetic on `type` takes it. Throws if it does not fit.

@@ -15,10 +15,6 @@ bool same_form(const TensorState& a, const TensorState& b) {
          a.storage->spec.memory == b.storage->spec.memory && moved.same_places(b.layout);
 }
 
-bool touches(std::span<const Range> ranges, Range range) {
-  return std::ranges::any_of(ranges, [&](Range other) { return other.overlaps(range); });
-}
-
 // A copy with the same strides.
 Tensor snapshot(const Call& run, const Tensor& tensor) {
   const Call call(run.name(), {&tensor});
@@ -34,42 +30,15 @@ Tensor snapshot(const Call& run, const Tensor& tensor) {
 
 }  // namespace
 
-// The graphs' edges hold only while tensors that were apart in the recording stay apart.
-bool ProgramState::needs_snapshot(const Call& call, std::size_t index,
-                                  std::span<const Tensor* const> tensors) const {
-  const Tensor& tensor = *tensors[index];
-  const TensorState& state = Handles::of(tensor);
-  const Range range = state.layout.range(state.type);
-  bool meets_write = false;
-  bool meets_read = false;
-  if (const auto fixed = fixed_.find(state.storage->spec.id); fixed != fixed_.end()) {
-    meets_write = touches(fixed->second.written, range);
-    meets_read = touches(fixed->second.read, range);
-  }
-  for (std::size_t other = 0; other < tensors.size(); ++other) {
-    meets_write =
-        meets_write || (other != index && parameters_[other].written && tensors[other] != nullptr &&
-                        may_overlap(*tensors[other], tensor));
-  }
-  if (parameters_[index].written && (meets_write || meets_read)) {
-    call.reject("argument {} is written, so it must not overlap another tensor of the program",
-                index);
-  }
-  return meets_write;
-}
-
-void ProgramState::run(const std::vector<Value>& arguments) const {
-  const Worker first = Handles::worker(runtime_, workers_.empty() ? 0 : workers_[0]);
-  const Call call(name_.c_str(), first);
-  Command command = call.command();
+std::vector<const Tensor*> ProgramState::check_arguments(const Call& call,
+                                                         const std::vector<Value>& arguments,
+                                                         std::span<Binding> bindings) const {
   if (!arguments.empty() && arguments.size() != parameters_.size()) {
     call.reject("it has {} parameters, but {} arguments were given", parameters_.size(),
                 arguments.size());
   }
-  const std::vector<Tensor> arena = arena_->blocks();
-  RunArguments values{std::vector<Binding>(arena.size() + parameters_.size()), {}};
-  const std::span bindings = std::span(values.bindings).subspan(arena.size());
   std::vector<const Tensor*> tensors;
+  tensors.reserve(parameters_.size());
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
     const Tensor& recorded = parameters_[i].tensor;
     const Tensor* given =
@@ -86,35 +55,68 @@ void ProgramState::run(const std::vector<Value>& arguments) const {
                   describe(*given), describe(recorded));
     }
   }
-  std::vector<Tensor> used(tensors.size());
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    if (tensors[i] != nullptr && !needs_snapshot(call, i, tensors)) used[i] = *tensors[i];
+  return tensors;
+}
+
+// The graphs' edges hold only while tensors that were apart in the recording stay apart.
+std::vector<bool> ProgramState::needs_snapshots(const Call& call,
+                                                std::span<const Tensor* const> tensors) const {
+  Touched written;
+  std::vector<bool> needs(tensors.size());
+  for (const bool writes : {true, false}) {
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      if (tensors[i] == nullptr || parameters_[i].written != writes) continue;
+      const Operand operand = operand_of(writes ? writing(*tensors[i]) : reading(*tensors[i]));
+      needs[i] = fixed_bytes_.conflicts(operand) || written.conflicts(operand);
+      if (writes && needs[i])
+        call.reject("argument {} is written, so it must not overlap another tensor of the program",
+                    i);
+      if (writes) written.add(operand);
+    }
   }
+  return needs;
+}
+
+std::vector<Generator> ProgramState::take_counters() const {
+  const std::uint64_t earlier_runs = runs_++;
+  std::vector<Generator> generators;
+  generators.reserve(draws_.size());
+  for (const DrawSource& source : draws_)
+    generators.push_back(source.take(*runtime_, earlier_runs));
+  return generators;
+}
+
+void ProgramState::run(const std::vector<Value>& arguments) const {
+  const Worker first = Handles::worker(runtime_, workers_.empty() ? 0 : workers_[0]);
+  const Call call(name_.c_str(), first);
+  Command command = call.command();
+  const std::vector<ArenaState::Part> arena = arena_->parts();
+  RunArguments values{.bindings = std::vector<Binding>(arena.size() + parameters_.size()),
+                      .arenas = std::vector<RunArguments::Arena>(arena.size())};
+  const std::span bindings = std::span(values.bindings).subspan(arena.size());
+  const std::vector<const Tensor*> tensors = check_arguments(call, arguments, bindings);
+  const std::vector<bool> overlaps = needs_snapshots(call, tensors);
   if (workers_.empty()) return;
 
   command.operands = OperandList(storages_);
+  Tensors snapshots;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     if (tensors[i] == nullptr) continue;
-    if (!used[i].defined()) used[i] = snapshot(call, *tensors[i]);
-    const TensorState& state = Handles::of(used[i]);
+    const TensorState& state = Handles::of(
+        overlaps[i] ? snapshots.emplace_back(snapshot(call, *tensors[i])) : *tensors[i]);
     name_storage(command.operands, *state.storage);
     bindings[i] = {state.storage->spec, (state.layout.offset - parameters_[i].tensor.offset()) *
                                             static_cast<Index>(size_of(state.type))};
   }
   for (const int worker : workers_) {
-    if (!arena[worker].defined()) continue;
-    const Storage& storage = *Handles::of(arena[worker]).storage;
-    name_storage(command.operands, storage);
-    values.bindings[worker].buffer = storage.spec;
+    const Storage &block = *Handles::of(arena[worker].block).storage,
+                  &turn = *Handles::of(arena[worker].turn).storage;
+    name_storage(command.operands, block);
+    name_storage(command.operands, turn);
+    values.bindings[worker].buffer = block.spec;
+    values.arenas[worker] = {turn.spec, arena[worker].bytes};
   }
-  const std::uint64_t earlier_runs = runs_++;
-  for (const DrawSource& source : draws_) {
-    const auto counters = static_cast<std::uint64_t>(source.end - source.first);
-    Generator own = source.start;
-    own.offset += earlier_runs * counters;
-    values.generators.push_back(
-        source.worker < 0 ? own : runtime_->take_counters(source.worker, nullptr, counters));
-  }
+  values.generators = take_counters();
   refuse_on_worker(call.name());
   const std::lock_guard lock(arena_->sending);
   if (crossing_)

@@ -5,15 +5,25 @@
 
 #include "actors/collectives/collective.hpp"
 #include "api/send/recorder.hpp"
+#include "schedule/touched.hpp"
 
 namespace troupe::detail {
 
+/// Its storages have no fixed size. A worker allocates or replaces one when a run needs more.
 class ArenaState {
  public:
-  /// Makes it at least this large on each worker.
+  struct Part {
+    Tensor block;
+    /// One byte, which every graph writes. That keeps their launches apart.
+    Tensor turn;
+    /// The most that a program has asked for.
+    std::size_t bytes = 0;
+  };
+
+  /// A program needs this much on each worker.
   void reserve(const RuntimePtr& runtime, std::span<const std::size_t> bytes);
-  /// By worker, and undefined where nothing is needed.
-  std::vector<Tensor> blocks() const;
+  /// By worker.
+  std::vector<Part> parts() const;
 
   /// Held while a run is sent, so that no other comes between its parts.
   std::mutex sending;
@@ -21,7 +31,7 @@ class ArenaState {
  private:
   mutable std::mutex mutex_;
   RuntimePtr runtime_;
-  std::vector<Tensor> blocks_;
+  std::vector<Part> parts_;
 };
 
 class ProgramState {
@@ -30,6 +40,7 @@ class ProgramState {
                const RecordOptions& options);
 
   void run(const std::vector<Value>& arguments) const;
+  static std::size_t op_count(const Program& program) { return program.state_->op_count_; }
 
  private:
   struct Parameter {
@@ -38,31 +49,39 @@ class ProgramState {
     /// It is small and only read, so each run copies it into the arena.
     bool copied = false;
   };
-  /// A storage that is neither a temporary nor reached through a parameter.
-  struct Fixed {
-    std::shared_ptr<const TensorState> handle;
-    std::vector<Range> read, written;
-  };
 
-  void take_parameter(Recording& recording, const Tensor& tensor);
+  void take_parameters(Recording& recording, const std::vector<Tensor>& tensors);
+  /// `uses` are the operands in the parameter. Returns the node that copies it, if it needs one.
+  std::optional<Node> take_parameter(Recording& recording, const Tensor& tensor,
+                                     std::span<Slot* const> uses);
   void take_storages(Recorder& recorder);
+  /// Until a run has written the results, whatever reads them fails.
+  void mark_results_unwritten(const Recording& recording) const;
   void compile_program(Recorder& recorder);
   std::shared_ptr<const CompiledProgram> compile_form(Recording recording,
                                                       std::vector<UserWorkPtr> functions,
                                                       bool collectives_in_graphs);
-  /// Whether the run writes what it only reads through argument `index`. Throws if it writes there.
-  bool needs_snapshot(const Call& call, std::size_t index,
-                      std::span<const Tensor* const> tensors) const;
+
+  /// Null for a number, which goes into its binding.
+  std::vector<const Tensor*> check_arguments(const Call& call, const std::vector<Value>& arguments,
+                                             std::span<Binding> bindings) const;
+  /// By argument, whether the run writes what it only reads through it. Throws if one that it
+  /// writes overlaps anything.
+  std::vector<bool> needs_snapshots(const Call& call, std::span<const Tensor* const> tensors) const;
+  std::vector<Generator> take_counters() const;
 
   std::string name_;
   RuntimePtr runtime_;
   std::shared_ptr<ArenaState> arena_;
   std::vector<Parameter> parameters_;
-  std::unordered_map<BufferId, Fixed> fixed_;
+  /// The storages that are neither temporaries nor reached through a parameter.
+  std::unordered_map<BufferId, std::shared_ptr<const TensorState>> fixed_;
+  Touched fixed_bytes_;
   std::vector<Tensor> tokens_;
   /// Names all of those.
   OperandList storages_;
   std::vector<DrawSource> draws_;
+  std::size_t op_count_;
   /// Those that have work.
   std::vector<int> workers_;
   /// One of the two is set.

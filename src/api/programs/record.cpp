@@ -1,6 +1,7 @@
 // Making a program out of the ops that a recorder has collected.
 #include <algorithm>
 
+#include "actors/commands/tasks.hpp"
 #include "api/programs/program_state.hpp"
 
 namespace troupe {
@@ -23,17 +24,16 @@ void ArenaState::reserve(const RuntimePtr& runtime, std::span<const std::size_t>
     throw Error(ErrorCode::invalid_argument, "record: the arena belongs to another runtime");
   }
   runtime_ = runtime;
-  blocks_.resize(bytes.size());
   for (int worker = 0; worker < std::ssize(bytes); ++worker) {
-    const Index held = blocks_[worker].defined() ? blocks_[worker].count() : 0;
-    if (std::cmp_greater(bytes[worker], held))
-      blocks_[worker] = bytes_on(runtime, worker, bytes[worker]);
+    if (worker == std::ssize(parts_))
+      parts_.push_back({bytes_on(runtime, worker, 0), bytes_on(runtime, worker, 1)});
+    parts_[worker].bytes = std::max(parts_[worker].bytes, bytes[worker]);
   }
 }
 
-std::vector<Tensor> ArenaState::blocks() const {
+std::vector<ArenaState::Part> ArenaState::parts() const {
   const std::lock_guard lock(mutex_);
-  return blocks_;
+  return parts_;
 }
 
 void name_storage(OperandList& operands, const Storage& storage) {
@@ -46,42 +46,69 @@ ProgramState::ProgramState(Recorder& recorder, const std::vector<Tensor>& parame
     : name_(options.name),
       runtime_(recorder.runtime),
       arena_(options.arena.state_),
-      draws_(recorder.draws) {
+      draws_(recorder.draws),
+      op_count_(recorder.recording.nodes.size()) {
   if (!arena_) throw Error(ErrorCode::invalid_argument, "record: the arena has been moved from");
   if (!runtime_) {
     throw Error(ErrorCode::invalid_argument,
                 "record: the function sent no ops; only those of the calling thread are recorded");
   }
   recorder.recording.workers = runtime_->shared.worker_count();
-  for (const Tensor& tensor : parameters) take_parameter(recorder.recording, tensor);
+  take_parameters(recorder.recording, parameters);
   take_storages(recorder);
+  mark_results_unwritten(recorder.recording);
   compile_program(recorder);
 }
 
-void ProgramState::take_parameter(Recording& recording, const Tensor& tensor) {
-  const Call call("record", {&tensor});
-  if (&call.runtime() != runtime_.get()) call.reject("a parameter belongs to another runtime");
-  for (const Parameter& other : parameters_) {
-    if (may_overlap(other.tensor, tensor)) call.reject("the parameters must not overlap");
-  }
-  const Operand whole = operand_of(reading(tensor));
-  const Range range = whole.range();
-  Parameter parameter{tensor};
-  std::vector<Slot*> uses;
-  for (Node& node : recording.nodes) {
-    for (Slot& slot : node.operands) {
-      if (slot.buffer.id != whole.buffer.id || !slot.range().overlaps(range)) continue;
-      if (!whole.layout.includes(slot.layout)) {
-        call.reject(
-            "{} uses a view that lies partly outside this parameter; make the whole tensor the "
-            "parameter",
-            node.name);
-      }
-      uses.push_back(&slot);
-      parameter.written = parameter.written || slot.access != Access::read;
-    }
+void ProgramState::take_parameters(Recording& recording, const std::vector<Tensor>& tensors) {
+  struct Place {
+    Range range;
+    std::size_t parameter;
+  };
+  std::unordered_map<BufferId, RangeSet<Place>> places;
+  std::vector<Operand> wholes;
+  for (const Tensor& tensor : tensors) {
+    const Call call("record", {&tensor});
+    if (&call.runtime() != runtime_.get()) call.reject("a parameter belongs to another runtime");
+    const Operand& whole = wholes.emplace_back(operand_of(reading(tensor)));
+    RangeSet<Place>& known = places[whole.buffer.id];
+    known.for_each(whole.range(),
+                   [&](const Place& /*other*/) { call.reject("the parameters must not overlap"); });
+    if (!whole.range().empty()) known.insert({whole.range(), wholes.size() - 1});
   }
 
+  std::vector<std::vector<Slot*>> uses(tensors.size());
+  for (Node& node : recording.nodes) {
+    for (Slot& slot : node.operands) {
+      const auto known = places.find(slot.buffer.id);
+      if (known == places.end()) continue;
+      known->second.for_each(slot.range(), [&](const Place& place) {
+        if (!wholes[place.parameter].layout.includes(slot.layout)) {
+          Call("record", {&tensors[place.parameter]})
+              .reject(
+                  "{} uses a view that lies partly outside this parameter; make the whole tensor "
+                  "the parameter",
+                  node.name);
+        }
+        uses[place.parameter].push_back(&slot);
+      });
+    }
+  }
+  std::vector<Node> copies;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (std::optional<Node> copy = take_parameter(recording, tensors[i], uses[i]))
+      copies.push_back(std::move(*copy));
+  }
+  recording.nodes.insert(recording.nodes.begin(), copies.rbegin(), copies.rend());
+}
+
+std::optional<Node> ProgramState::take_parameter(Recording& recording, const Tensor& tensor,
+                                                 std::span<Slot* const> uses) {
+  const Operand whole = operand_of(reading(tensor));
+  const Range range = whole.range();
+  Parameter parameter{tensor, std::ranges::any_of(uses, [](const Slot* slot) {
+                        return slot->access != Access::read;
+                      })};
   BufferSpec own = whole.buffer;
   own.id = runtime_->next_buffer++;
   recording.parameters[own.id] = static_cast<int>(parameters_.size());
@@ -90,7 +117,7 @@ void ProgramState::take_parameter(Recording& recording, const Tensor& tensor) {
   parameters_.push_back(parameter);
   if (!parameter.copied || uses.empty()) {
     for (Slot* slot : uses) slot->buffer = own;
-    return;
+    return std::nullopt;
   }
   const BufferSpec copy{runtime_->next_buffer++, bytes, own.worker};
   for (Slot* slot : uses) {
@@ -100,13 +127,12 @@ void ProgramState::take_parameter(Recording& recording, const Tensor& tensor) {
   const Shape flat{static_cast<Index>(bytes / size_of(whole.type))};
   recording.made.insert(copy.id);
   recording.temporaries.insert(copy.id);
-  recording.nodes.insert(recording.nodes.begin(),
-                         {.kind = Node::Kind::argument,
-                          .name = "argument",
-                          .worker = own.worker,
-                          .operands = {{{copy, whole.type, Access::write, Layout::row_major(flat)}},
-                                       {{own, whole.type, Access::read,
-                                         Layout::row_major(flat, whole.layout.offset)}}}});
+  return Node{.kind = Node::Kind::argument,
+              .name = "argument",
+              .worker = own.worker,
+              .operands = {
+                  {{copy, whole.type, Access::write, Layout::row_major(flat)}},
+                  {{own, whole.type, Access::read, Layout::row_major(flat, whole.layout.offset)}}}};
 }
 
 void ProgramState::take_storages(Recorder& recorder) {
@@ -124,14 +150,33 @@ void ProgramState::take_storages(Recorder& recorder) {
     for (const Slot& slot : node.operands) {
       const BufferId id = slot.buffer.id;
       if (recording.temporaries.contains(id) || recording.parameters.contains(id)) continue;
-      Fixed& fixed = fixed_[id];
-      if (!fixed.handle) {
-        fixed.handle = recorder.storages.at(id);
-        name_storage(storages_, *fixed.handle->storage);
-      }
-      std::vector<Range>& ranges = slot.access == Access::read ? fixed.read : fixed.written;
-      if (std::ranges::find(ranges, slot.range()) == ranges.end()) ranges.push_back(slot.range());
+      const auto [fixed, is_new] = fixed_.try_emplace(id, recorder.storages.at(id));
+      if (is_new) name_storage(storages_, *fixed->second->storage);
+      fixed_bytes_.add(slot);
     }
+  }
+}
+
+void ProgramState::mark_results_unwritten(const Recording& recording) const {
+  std::map<int, Command> commands;
+  std::unordered_set<BufferId> seen;
+  for (const Node& node : recording.nodes) {
+    for (const Slot& slot : node.operands) {
+      const BufferSpec& buffer = slot.buffer;
+      // A caller may take a pinned result's address before the first run.
+      if (!fixed_.contains(buffer.id) || !recording.made.contains(buffer.id) ||
+          !seen.insert(buffer.id).second || slot.access != Access::write ||
+          buffer.memory != Memory::device)
+        continue;
+      commands[buffer.worker].operands.push_back(
+          buffer, DType::u8, Access::write, Layout::row_major({static_cast<Index>(buffer.bytes)}));
+    }
+  }
+  for (auto& [worker, command] : commands) {
+    command.name = "record";
+    command.task = make_marking(
+        {ErrorCode::invalid_argument, name_ + ": one of its results is read before it has run"});
+    runtime_->shared.inbox(worker).send(std::move(command));
   }
 }
 
@@ -164,8 +209,8 @@ std::shared_ptr<const CompiledProgram> ProgramState::compile_form(
   for (const std::vector<Piece>& pieces : program->schedule.pieces) {
     const auto worker = static_cast<int>(program->tokens.size());
     const Storage& token =
-        *Handles::of(tokens_.emplace_back(bytes_on(runtime_, worker, pieces.size()))).storage;
-    program->tokens.push_back(token.spec);
+        *Handles::of(tokens_.emplace_back(bytes_on(runtime_, worker, 0))).storage;
+    program->tokens.push_back(token.spec.id);
     if (pieces.empty()) continue;
     name_storage(storages_, token);
     workers_.push_back(worker);
@@ -191,7 +236,7 @@ Arena::Arena() : state_(std::make_shared<detail::ArenaState>()) {}
 std::size_t Arena::bytes() const {
   std::size_t total = 0;
   if (!state_) return total;
-  for (const Tensor& block : state_->blocks()) total += block.defined() ? block.count() : 0;
+  for (const detail::ArenaState::Part& part : state_->parts()) total += part.bytes;
   return total;
 }
 

@@ -224,6 +224,7 @@ Command Call::command(std::span<const Use> uses) const {
   command.name = name_;
   command.stream = choices().stream;
   command.blas_handle = choices_.blas_handle;
+  command.is_private = choices_.is_private;
   for (const Use& use : uses) add_operand(command, use);
   return command;
 }

@@ -3,15 +3,16 @@
 
 #include <fmt/core.h>
 
-#include "core/threads.hpp"
+#include "core/running_clock.hpp"
 
 namespace troupe::detail {
 
 void LocalSends::put(const std::string& key, const Tensor& tensor) {
   std::unique_lock lock(mutex_);
   const std::size_t most = options_.limits.flight_commands;
-  if (!changed_.wait_until(lock, after(options_.peer_timeout),
-                           [&] { return closed_ || tensors_.count(key) < most; })) {
+  if (!TimeOut(options_.peer_timeout).wait(changed_, lock, [&] {
+        return closed_ || tensors_.count(key) < most;
+      })) {
     throw Error(ErrorCode::timeout,
                 fmt::format("send: none of the {} before it was received within {} s", most,
                             options_.peer_timeout.count()));
@@ -24,8 +25,9 @@ void LocalSends::put(const std::string& key, const Tensor& tensor) {
 Tensor LocalSends::take(const std::string& key, int from,
                         const std::function<void(const Tensor&)>& check) {
   std::unique_lock lock(mutex_);
-  if (!changed_.wait_until(lock, after(options_.peer_timeout),
-                           [&] { return closed_ || tensors_.contains(key); })) {
+  if (!TimeOut(options_.peer_timeout).wait(changed_, lock, [&] {
+        return closed_ || tensors_.contains(key);
+      })) {
     throw Error(ErrorCode::timeout, fmt::format("receive: rank {} did not send within {} s", from,
                                                 options_.peer_timeout.count()));
   }

@@ -6,6 +6,12 @@
 
 namespace troupe::detail {
 
+namespace {
+
+constexpr Index counters_of_a_program = Index{1} << 48;
+
+}  // namespace
+
 void Recorder::add(const Call& call, Node node, std::span<const Use> uses) {
   node.draw = std::exchange(next_draw_, -1);
   node.draw_offset = next_draw_offset_;
@@ -34,22 +40,43 @@ void Recorder::add_launch(const Call& call, UserWorkPtr work, bool capturable,
   functions.push_back(std::move(work));
 }
 
+Generator DrawSource::take(RuntimeState& runtime, std::uint64_t earlier_runs) const {
+  const auto counters = static_cast<std::uint64_t>(end - first);
+  Generator own = start.value_or(Generator{});
+  own.offset += earlier_runs * counters;
+  if (worker < 0) return own;
+  const Generator workers = runtime.take_counters(worker, nullptr, counters);
+  if (!start) return workers;
+  // The upper half is far beyond what the user's own draws reach.
+  own.offset = (std::uint64_t{1} << 63) + workers.offset - first;
+  return own;
+}
+
 void Recorder::add_draw(int worker, Generator* generator, std::uint64_t counters) {
   auto source = std::ranges::find_if(draws, [&](const DrawSource& known) {
-    if (generator == nullptr) return known.worker == worker;
-    return known.worker < 0 && known.start.seed == generator->seed &&
-           known.start.subsequence == generator->subsequence;
+    if (generator == nullptr) return !known.start && known.worker == worker;
+    return known.start && known.start->seed == generator->seed &&
+           known.start->subsequence == generator->subsequence;
   });
   if (source == draws.end()) {
-    source = draws.insert(source, generator != nullptr ? DrawSource{.start = *generator}
-                                                       : DrawSource{.worker = worker});
+    source =
+        draws.insert(source, {generator == nullptr || draws_follow_workers ? worker : -1,
+                              generator != nullptr ? std::optional(*generator) : std::nullopt});
   }
-  const Index first = generator != nullptr
-                          ? static_cast<Index>(generator->offset - source->start.offset)
-                          : source->end;
+  Index first = source->end;
+  if (const std::optional<Generator>& start = source->start) {
+    first = static_cast<Index>(generator->offset - start->offset);
+    generator->offset += counters;
+    // A program may outlive the generator, so it cannot advance that as it runs. The generator
+    // jumps past all that the runs will draw.
+    if (first > counters_of_a_program / 2) {
+      first -= counters_of_a_program;
+    } else if (!draws_follow_workers) {
+      generator->offset += counters_of_a_program;
+    }
+  }
   source->first = std::min(source->first, first);
   source->end = std::max(source->end, first + static_cast<Index>(counters));
-  if (generator != nullptr) generator->offset += counters;
   next_draw_ = static_cast<int>(source - draws.begin());
   next_draw_offset_ = first;
 }

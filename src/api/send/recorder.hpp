@@ -11,10 +11,14 @@ namespace troupe::detail {
 
 /// Where a program's random numbers come from.
 struct DrawSource {
-  /// Whose default generator it is, or -1 for a copy of the user's own.
+  /// The counters of one run.
+  Generator take(RuntimeState& runtime, std::uint64_t earlier_runs) const;
+
+  /// Whose default generator gives each run its counters. If -1, the runs follow on from `start`.
   int worker = -1;
-  Generator start{};
-  /// The counters that one run takes: [start.offset + first, start.offset + end).
+  /// Set for a generator of the user's: its state at the first draw.
+  std::optional<Generator> start{};
+  /// The counters that one run takes, from where it starts.
   Index first = 0;
   Index end = 0;
 };
@@ -40,6 +44,8 @@ class Recorder {
   std::unordered_map<BufferId, std::shared_ptr<const TensorState>> storages;
   std::vector<UserWorkPtr> functions;
   std::vector<DrawSource> draws;
+  /// See `draw_in_step_with_workers`.
+  bool draws_follow_workers = false;
 
  private:
   int stream_ = thread_choices().stream;

@@ -27,6 +27,7 @@ bool RuntimeState::can_access_peer(int from, int to) const {
 }
 
 void RuntimeState::check_running(const char* name) const {
+  fork_mark.refuse_in_child(name);
   if (stopped.load(std::memory_order_relaxed)) {
     throw Error(ErrorCode::stopped, fmt::format("{}: the runtime has been destroyed", name));
   }

@@ -21,7 +21,7 @@ class RuntimeState {
  public:
   explicit RuntimeState(Options options);
 
-  /// Throws if the runtime has been destroyed.
+  /// Throws if the runtime has been destroyed, or this is a forked child.
   void check_running(const char* name) const;
   /// Advances `generator`, or the worker's own, by `counters`. Returns its state before that.
   Generator take_counters(int worker, Generator* generator, std::uint64_t counters);
@@ -32,6 +32,7 @@ class RuntimeState {
 
   SharedState shared;
   LocalSends local_sends{shared.options()};
+  const ForkMark fork_mark;
   std::atomic<bool> stopped{false};
   std::atomic<int> streams{1};
   std::atomic<int> blas_handles{1};
@@ -56,7 +57,8 @@ struct Storage {
   Storage(const Storage&) = delete;
   Storage& operator=(const Storage&) = delete;
   ~Storage() {
-    if (named.load(std::memory_order_relaxed)) runtime->shared.inbox(spec.worker).drop(spec.id);
+    if (named.load(std::memory_order_relaxed) && !runtime->fork_mark.in_child())
+      runtime->shared.inbox(spec.worker).drop(spec.id);
   }
 
   void note_named() const {
@@ -121,6 +123,8 @@ struct ThreadChoices {
   int blas_handle = 0;
   int worker = 0;
   Recorder* recorder = nullptr;
+  /// As in `Command`.
+  bool is_private = false;
 };
 ThreadChoices& thread_choices();
 

@@ -1,0 +1,53 @@
+// Each is a few lines on top of `Call`.
+#include "api/internal.hpp"
+
+#include "actors/commands/tasks.hpp"
+#include "api/groups/group.hpp"
+#include "api/programs/program_state.hpp"
+
+namespace troupe::detail {
+
+void latch_failure(const Tensor& latch, const Tensors& tensors) {
+  std::vector<OpTensor> operands{latch};
+  operands.insert(operands.end(), tensors.begin(), tensors.end());
+  Call("step", {&latch}).run(op::LatchFailure{}, operands);
+}
+
+void sum_gradients(const Group& group, const Tensors& tensors) {
+  send_collective(
+      Handles::of(group),
+      {.name = "all_reduce", .kind = Collective::Kind::all_reduce, .keeps_outputs = false},
+      tensors);
+}
+
+bool is_recording() { return thread_choices().recorder != nullptr; }
+void draw_in_step_with_workers() { thread_choices().recorder->draws_follow_workers = true; }
+std::size_t op_count(const Program& program) { return ProgramState::op_count(program); }
+
+PrivateFailures::PrivateFailures() : previous_(std::exchange(thread_choices().is_private, true)) {}
+PrivateFailures::~PrivateFailures() { thread_choices().is_private = previous_; }
+
+SignalPtr download_all(const std::vector<std::pair<Tensor, void*>>& places,
+                       const std::shared_ptr<void>& owner) {
+  SignalPtr signal = Handles::of(places.at(0).first)
+                         .storage->runtime->shared.make_signal(static_cast<int>(places.size()));
+  for (const auto& [tensor, address] : places) {
+    Call("download", {&tensor})
+        .send(make_download(static_cast<std::byte*>(address), owner, Signal::part_of(signal)),
+              reading(tensor));
+  }
+  return signal;
+}
+
+void peek(const Tensor& scalar, std::function<void(std::int64_t)> use) {
+  const PrivateFailures quiet;
+  const auto value = std::make_shared<std::int64_t>();
+  const SignalPtr signal = download_all({{scalar, value.get()}}, value);
+  signal->then([signal, value, use = std::move(use)] {
+    if (!signal->failure()) use(*value);
+  });
+}
+
+bool is_in_forked_child(const Worker& worker) { return Handles::of(worker)->fork_mark.in_child(); }
+
+}  // namespace troupe::detail
