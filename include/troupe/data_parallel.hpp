@@ -5,30 +5,18 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
 #include <troupe/loader.hpp>
+#include <troupe/optimizer.hpp>
 
 namespace troupe {
 
 namespace detail {
 class Trainer;
 }
-
-/// As libtorch's, with weight decay added to the gradient.
-struct Sgd {
-  double momentum = 0.9;
-  double weight_decay = 0;
-};
-
-/// As libtorch's.
-struct AdamW {
-  double beta1 = 0.9;
-  double beta2 = 0.999;
-  double epsilon = 1e-8;
-  double weight_decay = 0.01;
-};
 
 struct DataParallelOptions {
   std::variant<Sgd, AdamW> optimizer{};
@@ -41,28 +29,35 @@ struct DataParallelOptions {
   /// Records the step once for each shape of batch. The model is then called only to record, so
   /// turn this off if it waits for results, or sends other ops from step to step.
   bool record = true;
+  /// These two are as in `OptimizerOptions`. After each step, all replicas have rank 0's buffers.
+  std::vector<ParameterGroup> groups{};
+  std::vector<Parameter> buffers{};
 };
 
-struct Parameter {
-  std::string name;
-  /// Of any floating type, on any worker. The values of rank 0's process count.
-  Tensor initial;
-};
-
-/// What the model sees of one worker's copy, during the call. Parameters go by their position.
+/// What the model sees of one worker's copy, during the call. Parameters go by their position,
+/// which `find` gives for a name.
 class Replica {
  public:
   const Worker& worker() const;
   /// In the compute type.
   const Tensor& weight(std::size_t parameter) const;
-  /// In f32. Overwrite it with the gradient of the sum of the shard's losses, not of their mean.
-  /// The step throws if the model never asks for it, or does so after `ready`.
+  /// In f32, and zeros at first. Write or add the gradient of the sum of the shard's losses, not of
+  /// their mean. The step throws if the model never asks for it, unless it is frozen, or does so
+  /// after `ready`.
   const Tensor& gradient(std::size_t parameter) const;
   /// Says that the gradient is written, so it can be reduced while the backward pass goes on. Those
   /// that are left out are reduced at the end.
   void ready(std::size_t parameter) const;
 
+  std::size_t find(std::string_view name) const;
+  const Tensor& buffer(std::string_view name) const;
+  /// Says how many items the shard's losses are over, such as the labels that are not ignored. The
+  /// mean is over those of all shards. It is a number, or a tensor of one element. By default it is
+  /// the rows.
+  void set_count(const Value& items) const;
+
  private:
+  friend class DataParallel;
   friend class detail::Trainer;
   Replica(detail::Trainer& trainer, std::size_t member) : trainer_(&trainer), member_(member) {}
 
@@ -88,18 +83,24 @@ class DataParallel {
   /// Keeps this batch's gradients for the next step, with no communication.
   void accumulate(const Batch& batch);
   /// Updates the weights by the mean gradient over this batch and the accumulated ones. If the
-  /// model throws, so does this, and the weights are unchanged.
+  /// model throws, so does this, and the weights are unchanged. In other processes the step then
+  /// fails. A step counts or changes nothing, as an `Optimizer`'s does, and alike on every rank.
   void step(const Batch& batch, double rate);
 
   /// The master weights on this process's first worker, or on another of its members. They are
   /// views, which later steps change. Do not write them: use `restore`.
   Tensors weights(std::size_t member = 0) const;
-  /// The mean loss of a sample, over the steps since the last call. NaN if there were none.
+  /// On this process's first worker. It is such a view too.
+  const Tensor& buffer(std::string_view name) const;
+  /// The mean loss of an item, over the steps that have counted since the last call. NaN if there
+  /// were none.
   Future<double> take_loss();
+  /// The norm is that of the mean gradient. It throws if a step has failed.
+  Future<OptimizerStats> stats() const;
   /// After a failed step, lets training go on, from rank 0's state. See `Tensor::clear_error`.
   ClearedError clear_error();
 
-  /// The weights, the optimiser's state and each rank's generator. It blocks, and throws between
+  /// What `Optimizer::state` gives, with each rank's generator. It blocks, and throws between
   /// `accumulate` and `step`.
   NamedArrays state() const;
   /// Takes what `state` gave, perhaps with another number of workers. If that does not fit the

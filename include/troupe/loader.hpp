@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -34,6 +35,14 @@ class Loader {
  public:
   /// Each array has one row for each sample, and must not change. Every process passes the same.
   Loader(const Group& group, std::vector<HostArray> arrays, const LoaderOptions& options = {});
+  /// One array for each of a batch's tensors, without the axis of the rows. All samples must have
+  /// the same shapes and types, and a number must always give the same values.
+  using Source = std::function<std::vector<HostArray>(std::int64_t sample)>;
+  /// For samples 0 to `size - 1`, in the order that arrays of as many rows would have, up to 2^27
+  /// of them. It calls `source` here, for sample 0, and then on its own thread, for this process's
+  /// samples. What that throws comes out of the `next` that needs the sample. Calling `next` again
+  /// tries again.
+  Loader(const Group& group, std::int64_t size, Source source, const LoaderOptions& options = {});
   Loader(Loader&& other) noexcept;
   Loader& operator=(Loader&& other) noexcept;
   ~Loader();
@@ -46,6 +55,7 @@ class Loader {
   /// The samples given out so far, over all epochs and ranks.
   std::int64_t position() const;
   std::uint64_t seed() const;
+  bool shuffles() const;
   /// With a seed, it also changes to the order of that.
   void seek(std::int64_t position, std::optional<std::uint64_t> seed = std::nullopt);
 

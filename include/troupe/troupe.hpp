@@ -14,6 +14,7 @@
 #include <troupe/ops/nn.hpp>
 #include <troupe/ops/reduce.hpp>
 #include <troupe/ops/views.hpp>
+#include <troupe/optimizer.hpp>
 #include <troupe/pipeline.hpp>
 #include <troupe/program.hpp>
 #include <troupe/promise.hpp>

@@ -1,10 +1,7 @@
 // A ring of pinned slots. The loader's thread fills them, and the caller's sends them up.
 #include <algorithm>
 #include <condition_variable>
-#include <cstring>
 #include <deque>
-#include <numeric>
-#include <random>
 #include <thread>
 
 #include <fmt/core.h>
@@ -13,6 +10,11 @@
 #include <troupe/ops/copy.hpp>
 #include <troupe/ops/views.hpp>
 #include <troupe/stream.hpp>
+
+#include "api/internal.hpp"
+#include "core/start_thread.hpp"
+#include "train/sample_order.hpp"
+#include "train/samples.hpp"
 
 namespace troupe {
 
@@ -24,36 +26,10 @@ std::pair<std::int64_t, std::int64_t> rows_of_rank(const Group& group, const Wor
   return {rows * rank / group.size(), rows * (rank + 1) / group.size()};
 }
 
-template <class Arrays>
-std::int64_t common_rows(const char* name, const Arrays& arrays) {
-  if (arrays.empty())
-    throw Error(ErrorCode::invalid_argument, fmt::format("{}: there is no data", name));
-  for (const auto& array : arrays) {
-    if (array.shape().rank() > 0 && array.shape()[0] == arrays[0].shape()[0]) continue;
-    throw Error(ErrorCode::invalid_argument,
-                fmt::format("{}: all need one row for each sample, but the shapes are {} and {}",
-                            name, to_string(arrays[0].shape()), to_string(array.shape())));
-  }
-  return arrays[0].shape()[0];
-}
-
-// The standard fixes the engine's numbers but not `std::shuffle`'s use of them, and a saved
-// position must mean the same everywhere.
-std::vector<std::int64_t> order_of_epoch(std::int64_t count, const LoaderOptions& options,
-                                         std::uint64_t epoch) {
-  std::vector<std::int64_t> order(count);
-  std::iota(order.begin(), order.end(), 0);
-  std::seed_seq seeds{options.seed, options.seed >> 32, epoch, epoch >> 32};
-  std::mt19937_64 random(seeds);
-  for (std::uint64_t left = count; options.shuffle && left > 1; --left)
-    std::swap(order[left - 1], order[random() % left]);
-  return order;
-}
-
 }  // namespace
 
 Batch shard(const Group& group, const Tensors& whole) {
-  const std::int64_t rows = common_rows("shard", whole);
+  const std::int64_t rows = detail::common_rows("shard", whole);
   Batch batch;
   for (const Worker& worker : group.workers()) {
     const auto [begin, end] = rows_of_rank(group, worker, rows);
@@ -63,12 +39,19 @@ Batch shard(const Group& group, const Tensors& whole) {
   return batch;
 }
 
+namespace {
+
+/// The loader whose thread this is.
+thread_local const void* filling_for = nullptr;
+
+}  // namespace
+
 class Loader::State {
  public:
-  State(Group group, std::vector<HostArray> arrays, const LoaderOptions& options)
-      : size(common_rows("Loader", arrays)),
+  State(Group group, detail::Samples samples, const LoaderOptions& options)
+      : size(samples.count),
         group_(std::move(group)),
-        arrays_(std::move(arrays)),
+        samples_(std::move(samples)),
         options_(options) {
     if (size == 0) throw Error(ErrorCode::invalid_argument, "Loader: there are no samples");
     if (options.batch < 1 || options.prefetch < 1) {
@@ -79,18 +62,24 @@ class Loader::State {
     for (int i = 0; i < options.prefetch; ++i) {
       Slot& slot = slots_.emplace_back();
       for (const Worker& worker : group_.workers()) {
-        for (const HostArray& array : arrays_) {
-          Shape shape = array.shape();
+        for (auto [shape, type] : samples_.forms) {
           shape[0] = (std::min(options.batch, size) + group_.size() - 1) / group_.size();
           slot.memory.push_back(
-              slot.pinned.emplace_back(worker.empty_pinned(shape, array.dtype())).host_bytes());
+              slot.pinned.emplace_back(worker.empty_pinned(shape, type)).host_bytes());
         }
       }
     }
     seek(0, options.seed);
   }
 
-  std::uint64_t seed() const { return options_.seed; }
+  const LoaderOptions& options() const { return options_; }
+  bool is_in_forked_child() const {
+    return std::ranges::any_of(group_.workers(), detail::is_in_forked_child);
+  }
+  void refuse_on_own_thread() const {
+    if (filling_for == this)
+      throw Error(ErrorCode::wrong_thread, "Loader: the source must not call its own loader");
+  }
 
   void seek(std::int64_t to, std::uint64_t seed) {
     thread_ = {};
@@ -98,14 +87,25 @@ class Loader::State {
     position = to;
     filled_ = taken_ = 0;
     failure_ = nullptr;
-    thread_ = std::jthread([this, to](const std::stop_token& stop) { fill_from(to, stop); });
+    has_thrown_ = false;
+    try {
+      thread_ = detail::start_thread(
+          "Loader", [this, to](const std::stop_token& stop) { fill_from(to, stop); });
+    } catch (const Error&) {
+      failure_ = std::current_exception();
+      throw;
+    }
   }
 
   Batch next() {
+    if (has_thrown_) seek(position, options_.seed);
     pace();
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return filled_ > taken_ || failure_; });
-    if (filled_ == taken_) std::rethrow_exception(failure_);
+    if (filled_ == taken_) {
+      has_thrown_ = true;
+      std::rethrow_exception(failure_);
+    }
     Slot& slot = slots_[taken_ % slots_.size()];
     lock.unlock();
 
@@ -115,7 +115,7 @@ class Loader::State {
       const auto [begin, end] = rows_of_rank(group_, worker, rows_at(position));
       const StreamGuard guard(worker.side_stream(0));
       Tensors& own = batch.emplace_back();
-      for (; own.size() < arrays_.size(); ++at) {
+      for (; own.size() < samples_.forms.size(); ++at) {
         own.push_back(slice(slot.pinned[at], 0, 0, end - begin).to(worker));
         slot.memory[at] = slot.pinned[at].host_bytes();
       }
@@ -149,29 +149,29 @@ class Loader::State {
       marks_.front().wait();
   }
 
-  void fill(const Slot& slot, std::span<const std::int64_t> samples) const {
-    std::size_t at = 0;
+  void fill(const Slot& slot, const detail::SampleOrder& order, std::int64_t at,
+            const std::stop_token& stop) const {
+    auto memory = slot.memory.begin();
+    std::vector<std::byte*> to(samples_.forms.size());
     for (const Worker& worker : group_.workers()) {
-      const auto [begin, end] = rows_of_rank(group_, worker, std::ssize(samples));
-      for (const HostArray& array : arrays_) {
-        std::byte* to = slot.memory[at++].get().data();
-        const std::span<const std::byte> all = array.bytes();
-        const std::size_t row = all.size() / size;
-        for (std::int64_t i = begin; i < end && row != 0; ++i, to += row)
-          std::memcpy(to, &all[samples[i] * row], row);
-      }
+      for (std::byte*& each : to) each = (memory++)->get().data();
+      const auto [begin, end] = rows_of_rank(group_, worker, rows_at(at));
+      for (std::int64_t row = begin; row < end && !stop.stop_requested(); ++row)
+        samples_.copy(order[(at % size) + row], to, row - begin);
     }
   }
 
   void fill_from(std::int64_t at, const std::stop_token& stop) {
-    std::vector<std::int64_t> order;
+    filling_for = this;
+    std::optional<detail::SampleOrder> order;
     std::unique_lock lock(mutex_);
     try {
       while (changed_.wait(lock, stop, [&] { return filled_ < taken_ + slots_.size(); }) &&
              !stop.stop_requested()) {
         lock.unlock();
-        if (order.empty() || at % size == 0) order = order_of_epoch(size, options_, at / size);
-        fill(slots_[filled_ % slots_.size()], std::span(order).subspan(at % size, rows_at(at)));
+        if (!order || at % size == 0)
+          order.emplace(size, options_, at / size, samples_.lists_order);
+        fill(slots_[filled_ % slots_.size()], *order, at, stop);
         at += rows_at(at);
         lock.lock();
         ++filled_;
@@ -185,7 +185,7 @@ class Loader::State {
   }
 
   Group group_;
-  std::vector<HostArray> arrays_;
+  detail::Samples samples_;
   LoaderOptions options_;
   std::vector<Slot> slots_;
   std::deque<Event> marks_;
@@ -195,31 +195,50 @@ class Loader::State {
   std::size_t filled_ = 0;
   std::size_t taken_ = 0;
   std::exception_ptr failure_;
+  /// The caller has had `failure_`, so the next call starts the thread again.
+  bool has_thrown_ = false;
   std::jthread thread_;
 };
 
 Loader::Loader(const Group& group, std::vector<HostArray> arrays, const LoaderOptions& options)
-    : state_(std::make_unique<State>(group, std::move(arrays), options)) {}
+    : state_(std::make_unique<State>(group, detail::samples_in(std::move(arrays)), options)) {}
+Loader::Loader(const Group& group, std::int64_t size, Source source, const LoaderOptions& options)
+    : state_(
+          std::make_unique<State>(group, detail::samples_from(size, std::move(source)), options)) {}
 Loader::Loader(Loader&& other) noexcept = default;
-Loader& Loader::operator=(Loader&& other) noexcept = default;
-Loader::~Loader() = default;
+Loader& Loader::operator=(Loader&& other) noexcept {
+  Loader taken(std::move(other));
+  std::swap(state_, taken.state_);
+  return *this;
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): its group has not been moved from.
+Loader::~Loader() {
+  if (state_ && state_->is_in_forked_child()) std::ignore = state_.release();
+}
 
 Loader::State& Loader::state() const {
   if (!state_) throw Error(ErrorCode::invalid_argument, "Loader: it has been moved from");
+  if (state_->is_in_forked_child())
+    throw Error(ErrorCode::stopped, "Loader: its thread did not survive fork");
   return *state_;
 }
 
-Batch Loader::next() { return state().next(); }
+Batch Loader::next() {
+  state().refuse_on_own_thread();
+  return state_->next();
+}
 std::int64_t Loader::size() const { return state().size; }
 std::int64_t Loader::position() const { return state().position; }
 
-std::uint64_t Loader::seed() const { return state().seed(); }
+std::uint64_t Loader::seed() const { return state().options().seed; }
+bool Loader::shuffles() const { return state().options().shuffle; }
 
 void Loader::seek(std::int64_t position, std::optional<std::uint64_t> seed) {
-  if (position < 0)
-    throw Error(ErrorCode::invalid_argument,
-                fmt::format("seek: the position is {}; use 0 or more", position));
-  state().seek(position, seed.value_or(state().seed()));
+  detail::require_of("seek", position >= 0 && position <= detail::most_samples,
+                     "the position is {}; use 0 or more, up to 2^62", position);
+  state().refuse_on_own_thread();
+  state_->seek(position, seed.value_or(state_->options().seed));
 }
 
 }  // namespace troupe

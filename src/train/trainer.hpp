@@ -1,10 +1,11 @@
 // What stands behind `DataParallel`.
 #pragma once
 
-#include <troupe/program.hpp>
+#include <troupe/data_parallel.hpp>
 
-#include "core/lru_cache.hpp"
-#include "train/model_state.hpp"
+#include "train/buckets.hpp"
+#include "train/skip_warnings.hpp"
+#include "train/step_programs.hpp"
 
 namespace troupe::detail {
 
@@ -15,44 +16,57 @@ class Trainer {
 
   /// With no rate, it only accumulates.
   void run(const Batch& batch, std::optional<double> rate);
+  /// Gives every copy the persistent tensors of rank 0.
+  void broadcast_state() const;
+  ClearedError clear_error();
+  /// Throws if the model is calling its own trainer.
+  void refuse_in_pass() const;
+
+  // For a `Replica`.
   void note_ready(std::size_t member, std::size_t parameter);
   void note_gradient(std::size_t member, std::size_t parameter);
+  void set_count(std::size_t member, const Value& items) const;
   void check_parameter(std::size_t parameter) const;
-  /// Gives every copy the persistent buffers of rank 0.
-  void broadcast_state() const;
 
   const Group group;
-  const DataParallelOptions options;
-  const FlatLayout layout;
-  std::vector<ModelState> copies;
-  /// The sum of the losses and the number of samples, on the first copy's worker.
-  Tensor totals;
-  std::int64_t steps = 0;
+  const std::shared_ptr<const FlatLayout> layout;
+  const std::vector<ModelState> copies;
+  /// The sum of the losses and the number of items, on the first copy's worker.
+  const Tensor totals;
+  SkipWarnings warnings;
   bool has_accumulated = false;
 
  private:
-  struct Recorded {
-    Batch inputs;
-    Program program;
+  /// One copy, while a pass is sent.
+  struct Pass {
+    Buckets::Progress progress;
+    std::vector<bool> asked_for;
+    /// The number of buckets that it has finished.
+    std::size_t finished = 0;
   };
 
   void check_batch(const Batch& batch) const;
+  void send_step(const Batch& batch, std::optional<double> rate);
   void send_pass(const Batch& batch, bool updates);
   void send_shard(std::size_t member, const Tensors& shard);
-  /// Reduces the buckets that all copies have finished.
-  void reduce_finished();
-  const Recorded& recorded_for(const Batch& batch, bool updates);
+  /// Says that a copy has written this many buckets, and reduces those that all copies have.
+  void finish_buckets(std::size_t member, std::size_t count);
+  void reduce_buckets(std::size_t count);
+  void broadcast_buffers() const;
+  /// Sends the rest of a step's collectives, on gradients that have failed with `cause`.
+  void fail_in_other_processes(const std::exception_ptr& cause);
 
   DataParallel::Model model_;
-  Arena arena_;
-  /// By the kind of step, and the shapes and types of its batch.
-  LruCache<std::vector<std::int64_t>, Recorded> recorded_{16};
+  bool records_;
+  Buckets buckets_;
+  StepPrograms programs_;
+  /// By copy. Empty until it is needed.
+  Tensors accumulated_;
 
   // While a pass is sent.
+  bool in_pass_ = false;
   bool updates_ = false;
-  std::vector<std::vector<bool>> ready_, asked_for_;
-  /// By copy, the number of buckets that it has finished.
-  std::vector<std::size_t> finished_;
+  std::vector<Pass> passes_;
   std::size_t reduced_ = 0;
 };
 

@@ -265,24 +265,50 @@ void training_runs_ahead_of_the_device(Runtime& runtime) {
   }
 }
 
-void a_bad_label_leaves_the_weights_intact(Runtime& runtime) {
+void steps_that_do_not_count(Runtime& runtime) {
   for (const bool recorded : {false, true}) {
-    for (const Group& group : {firsts(runtime), runtime.world()}) {
-      DataParallel trainer = classifier(group, recorded), reference = classifier(group, recorded);
-      const Batch good = labelled(group, 1), bad = labelled(group, runtime.process() == 1 ? 7 : 0);
-      for (int round = 0; round < 2; ++round) {
-        reference.step(good, 0.1);
-        trainer.step(good, 0.1);
-        delay(runtime.worker(0), {.writes = {bad[0][0]}}, 5ms);
-        trainer.step(bad, 0.1);
-        trainer.step(good, 0.1);
-        EXPECT_FAILS(bad_index, trainer.take_loss().get(), "cross_entropy", "index 7");
-        EXPECT_TRUE(trainer.clear_error().intact);
-        EXPECT_EQ(floats(trainer.weights()[0]), floats(reference.weights()[0]));
-        forget_failures(runtime);
-      }
-    }
+    for (const Group& group : {firsts(runtime), runtime.world()})
+      check_steps_that_do_not_count(group, recorded);
   }
+  forget_failures(runtime);
+}
+
+void a_model_that_throws(Runtime& runtime) {
+  const Group world = runtime.world();
+  const Worker first = runtime.worker(0);
+  for (const bool recorded : {false, true}) {
+    bool throws = false;
+    const auto model = [&](const Replica& replica, const Tensors& shard) {
+      fill_(replica.gradient(1), 1);
+      replica.ready(1);
+      if (throws && replica.worker() == world.workers().back()) throw std::runtime_error("boom");
+      fill_(replica.gradient(0), 1);
+      return shard[0];
+    };
+    DataParallel trainer(world, {{"a", first.zeros({1})}, {"b", first.zeros({1})}}, model,
+                         {.optimizer = Sgd{.momentum = 0}, .bucket_bytes = 1, .record = recorded});
+    // Each number of rows is recorded anew.
+    const auto step = [&](int rows) {
+      trainer.step(shard(world, {first.zeros({rows * world.size()})}), rows);
+    };
+    // If all throw, all simply go on.
+    throws = true;
+    EXPECT_THROW(step(1), std::runtime_error);
+    throws = false;
+    step(1);
+    if ((throws = runtime.process() == 1)) {
+      EXPECT_THROW(step(2), std::runtime_error);
+    } else {
+      step(2);
+    }
+    throws = false;
+    step(1);
+    EXPECT_FAILS(user_function, trainer.take_loss().get(), "boom");
+    EXPECT_TRUE(trainer.clear_error().intact);
+    step(4);
+    for (const Tensor& weight : trainer.weights()) EXPECT_THAT(floats(weight), ElementsAre(-2));
+  }
+  forget_failures(runtime);
 }
 
 /// A value on each rank, and the same in a serial model.
@@ -360,7 +386,8 @@ std::vector<std::pair<const char*, Scenario>> run_scenarios() {
           {"a known failure in a run", a_known_failure_in_a_run},
           {"a function that throws", a_function_that_throws_as_it_is_captured},
           {"training runs ahead", training_runs_ahead_of_the_device},
-          {"a bad label", a_bad_label_leaves_the_weights_intact},
+          {"steps that do not count", steps_that_do_not_count},
+          {"a model that throws", a_model_that_throws},
           {"random programs", random_programs}};
 }
 

@@ -12,6 +12,9 @@ void check_collectives(const Group& group, unsigned seed, int rounds);
 std::vector<Array> train_briefly(const Group& group, const DataParallelOptions& options = {},
                                  int steps = 20, int width = 512);
 
+/// A run with steps that are skipped or fail must end with the bits of one that never had them.
+void check_steps_that_do_not_count(const Group& group, bool recorded);
+
 double distance(const Array& a, const Array& b);
 
 }  // namespace troupe::test

@@ -97,6 +97,16 @@ bool eventually(const std::function<bool()>& condition) {
   return false;
 }
 
+std::string stderr_of(const std::function<void()>& action) {
+  testing::internal::CaptureStderr();
+  try {
+    action();
+  } catch (const std::exception& error) {
+    ADD_FAILURE() << error.what();
+  }
+  return testing::internal::GetCapturedStderr();
+}
+
 Scratch::Scratch() : path_(std::filesystem::temp_directory_path() / "troupe-XXXXXX") {
   if (mkdtemp(path_.data()) == nullptr) throw std::runtime_error("cannot make " + path_);
 }

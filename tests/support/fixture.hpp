@@ -83,6 +83,9 @@ int setting(const char* name, int otherwise);
 /// Whether it comes true within `patience`.
 bool eventually(const std::function<bool()>& condition);
 
+/// What the process prints to stderr during `action`.
+std::string stderr_of(const std::function<void()>& action);
+
 /// A folder that is removed with all it holds.
 class Scratch {
  public:

@@ -1,0 +1,112 @@
+// A model's weights, their gradients, and their update.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include <troupe/ops/elementwise.hpp>
+#include <troupe/worker.hpp>
+
+namespace troupe {
+
+/// As libtorch's, with weight decay added to the gradient.
+struct Sgd {
+  double momentum = 0.9;
+  double weight_decay = 0;
+};
+
+/// As libtorch's.
+struct AdamW {
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
+  double weight_decay = 0.01;
+};
+
+struct Parameter {
+  std::string name;
+  /// Of any floating type, on any worker. The values of rank 0's process count.
+  Tensor initial;
+};
+
+/// Options for some of the parameters. Each parameter takes those of the first group that names it.
+struct ParameterGroup {
+  /// `*` stands for any text, as in "*.bias". Each must match a parameter.
+  std::vector<std::string> names{};
+  /// By default, that of `Sgd` or `AdamW`.
+  std::optional<double> weight_decay{};
+  /// Multiplies the rate of each step.
+  double rate_factor = 1;
+  /// They never change, and have no moments. Their gradients are ignored, and need not be written.
+  bool frozen = false;
+};
+
+struct OptimizerOptions {
+  std::variant<Sgd, AdamW> optimizer{};
+  /// f32 or bf16: the type of the weights that the model sees. The master weights stay f32.
+  DType compute = DType::f32;
+  /// Scales the gradient down to this Euclidean norm, if it is longer.
+  std::optional<double> clip_norm{};
+  std::vector<ParameterGroup> groups{};
+  /// Tensors of any type that are saved with the weights, but not trained, such as running means.
+  /// The model may write them. A step that does not count puts them back.
+  std::vector<Parameter> buffers{};
+};
+
+struct OptimizerStats {
+  /// Those that have counted.
+  std::int64_t steps = 0;
+  /// Those that were skipped because their gradient was not finite.
+  std::int64_t skipped_steps = 0;
+  /// Of the latest of either kind, before clipping.
+  double gradient_norm = 0;
+};
+
+/// Each parameter and buffer stays on the worker of its initial value. One thread at a time may use
+/// it.
+///
+/// A step counts, or it changes nothing, and the device decides which. One whose gradient is not
+/// finite is skipped, with a warning on stderr. After one whose gradient has failed, as with a bad
+/// label, none counts until `clear_error`.
+class Optimizer {
+ public:
+  explicit Optimizer(const std::vector<Parameter>& parameters,
+                     const OptimizerOptions& options = {});
+  Optimizer(Optimizer&& other) noexcept;
+  Optimizer& operator=(Optimizer&& other) noexcept;
+  ~Optimizer();
+
+  /// In the compute type. Do not write it: use `restore`.
+  const Tensor& weight(std::string_view name) const;
+  /// In f32, and zeros at first and after each step. Write the gradient there, or add to it.
+  const Tensor& gradient(std::string_view name) const;
+  const Tensor& buffer(std::string_view name) const;
+  /// The master weights, in the parameters' order. They are views, which later steps change.
+  Tensors weights() const;
+
+  /// It can be recorded. `rate` is a number, or an f32 scalar, which may be a program's parameter.
+  void step(const Value& rate);
+  /// It throws if a step has failed.
+  Future<OptimizerStats> stats() const;
+  /// After a failed step, lets training go on. See `Tensor::clear_error`.
+  ClearedError clear_error();
+
+  /// The weights, buffers and moments, the counts of steps, and its workers' generators. It blocks.
+  NamedArrays state() const;
+  /// Takes what `state` gave, here or in a `DataParallel`, on any workers. If that does not fit, it
+  /// throws and changes nothing. If it was saved with other options, it warns.
+  void restore(const NamedArrays& state);
+
+ private:
+  struct State;
+  State& own() const;
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace troupe

@@ -1,0 +1,17 @@
+// One step of an optimiser, as ordinary ops.
+#pragma once
+
+#include "train/model_state.hpp"
+
+namespace troupe::detail {
+
+/// Sets the model's latch if its gradient or its buffers turn out to have failed. Returns the
+/// gradient's norm.
+Tensor examine_gradient(const ModelState& model);
+
+/// Updates the model by its gradient over `items`, at its `rate`, unless the step must not count.
+/// `norm` is that of all of the model's parts. Returns whether it has counted, as a bool on the
+/// device.
+Tensor update_weights(const ModelState& model, const Tensor& norm, const Tensor& items = {});
+
+}  // namespace troupe::detail
