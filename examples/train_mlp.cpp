@@ -2,6 +2,8 @@
 // Under mpirun, the same program trains across processes and machines.
 #include <chrono>
 #include <cstdio>
+#include <filesystem>
+#include <fstream>
 #include <limits>
 #include <sstream>
 
@@ -27,6 +29,15 @@ struct Settings {
   std::string save, resume;
   int stop_after = 0;
 };
+
+// So that a wrong path does not cost an epoch. It leaves a file that is there as it is.
+void require_writable(const std::filesystem::path& path) {
+  const bool existed = std::filesystem::exists(path);
+  if (!std::ofstream(path, std::ios::app))
+    throw std::system_error(errno, std::generic_category(),
+                            "--save " + path.string() + ": cannot write it");
+  if (!existed) std::filesystem::remove(std::filesystem::canonical(path));
+}
 
 Tensor inputs(const Tensor& pixels, const example::Dataset& set) {
   return cast(pixels, DType::f32) * set.scale;
@@ -96,6 +107,7 @@ int main(int argc, char** argv) try {
   const Runtime runtime(settings.runtime);
   const bool speaks = runtime.process() == 0;
   if (speaks) {
+    if (!settings.save.empty()) require_writable(settings.save);
     fmt::print("{}\n{} training and {} test images of {} pixels, in {} classes\n",
                runtime.describe(), set.train.labels.shape()[0], set.test.labels.shape()[0],
                set.pixels, set.classes);

@@ -19,7 +19,8 @@ using NamedTensors = std::map<std::string, Tensor>;
 /// A cheap, thread-safe handle. It keeps the file open, so a later save does not disturb it.
 class SafetensorsFile {
  public:
-  /// Reads and checks only the header, which may have 16 MiB.
+  /// Reads and checks only the header, which may have 16 MiB. `path` may also be an index, such as
+  /// `model.safetensors.index.json`, and then it stands for all the files that this lists.
   explicit SafetensorsFile(const std::string& path);
 
   const Metadata& metadata() const;
@@ -43,19 +44,48 @@ void save_safetensors(const std::string& path, const NamedTensors& tensors,
                       const Metadata& metadata = {});
 
 /// Takes every version of the format, both byte orders and Fortran order.
-/// The header may have 1 MiB.
+/// The header may have 1 MiB. Here and in safetensors, u16 becomes i32, and u32 and u64 become i64.
 HostArray load_npy(const std::string& path);
 Tensor load_npy(const std::string& path, const Worker& worker);
+/// For an array that is larger than memory: the system reads the parts that are used. It must be as
+/// `save_npy` writes it, and the file must not shrink meanwhile. Writing to the array leaves the
+/// file alone.
+HostArray map_npy(const std::string& path);
 /// The format has no bf16.
 void save_npy(const std::string& path, const HostArray& array);
 void save_npy(const std::string& path, const Tensor& tensor);
+
+/// Token ids in a file of any size. A cheap, thread-safe handle, which holds none of them in
+/// memory.
+class TokenFile {
+ public:
+  /// An `.npy` file of integers, in any shape. A file of another name that is not one holds raw
+  /// u16, with the low byte first.
+  explicit TokenFile(const std::string& path);
+
+  std::int64_t size() const;
+  /// As a vector of i32.
+  HostArray read(std::int64_t first, std::int64_t count) const;
+
+ private:
+  struct State;
+  const State& state() const;
+
+  std::shared_ptr<const State> state_;
+};
 
 /// A safetensors file with the trainer's state, and the loader's seed and position if one is given.
 /// Every process calls it, and that of rank 0 writes.
 void save_checkpoint(const std::string& path, const DataParallel& trainer,
                      const Loader* loader = nullptr, const Metadata& metadata = {});
 /// Every process calls it, with a file that it can read. Returns the metadata that was saved. If
-/// the file does not fit, it throws and changes nothing.
+/// the file does not fit, it throws and changes nothing. If it was saved with other options, it
+/// warns.
 Metadata load_checkpoint(const std::string& path, DataParallel& trainer, Loader* loader = nullptr);
+
+/// The same for a plain loop. Either kind of trainer loads the other's checkpoints.
+void save_checkpoint(const std::string& path, const Optimizer& optimizer,
+                     const Loader* loader = nullptr, const Metadata& metadata = {});
+Metadata load_checkpoint(const std::string& path, Optimizer& optimizer, Loader* loader = nullptr);
 
 }  // namespace troupe

@@ -3,12 +3,14 @@
 
 #include <troupe/files.hpp>
 
+#include "core/warning.hpp"
+
 namespace troupe {
 
 namespace {
 
 constexpr const char* version_key = "troupe.checkpoint";
-constexpr const char* checkpoint_version = "1";
+constexpr const char* checkpoint_version = "2";
 
 std::pair<NamedArrays, Metadata> read_checkpoint(const std::string& path, const Loader* loader) {
   const auto fail = [&](const std::string& why) {
@@ -18,7 +20,7 @@ std::pair<NamedArrays, Metadata> read_checkpoint(const std::string& path, const 
   Metadata metadata = file.metadata();
   if (!metadata.contains(version_key)) fail("it is not a checkpoint; read it as a SafetensorsFile");
   if (const std::string version = metadata.extract(version_key).mapped();
-      version != checkpoint_version)
+      version != "1" && version != checkpoint_version)
     fail(fmt::format("it has format version {}, and this troupe reads up to {}", version,
                      checkpoint_version));
 
@@ -37,20 +39,62 @@ std::pair<NamedArrays, Metadata> read_checkpoint(const std::string& path, const 
   return {std::move(state), std::move(metadata)};
 }
 
+Metadata with_version(Metadata metadata) {
+  if (!metadata.emplace(version_key, checkpoint_version).second)
+    throw Error(ErrorCode::invalid_argument,
+                fmt::format("save_checkpoint: the metadata key {} is reserved", version_key));
+  return metadata;
+}
+
+NamedArrays with_loader(NamedArrays state, const Loader* loader) {
+  if (loader == nullptr) return state;
+  state["loader"] = {
+      std::array{loader->position(), static_cast<std::int64_t>(loader->seed()), loader->size()},
+      {3}};
+  state["shuffle"] = {std::array{loader->shuffles()}, {}};
+  return state;
+}
+
+void restore_loader(const std::string& path, const NamedArrays& state, Loader& loader) {
+  const std::span numbers = state.at("loader").values<std::int64_t>();
+  loader.seek(numbers[0], numbers[1]);
+  const auto saved = state.find("shuffle");
+  if (saved == state.end() || saved->second.bytes().size() != 1) return;
+  const bool shuffled = saved->second.bytes()[0] != std::byte{0};
+  if (shuffled != loader.shuffles())
+    detail::print_warning(
+        fmt::format("{}: shuffle was {} and is {}, so the samples will come in another order", path,
+                    shuffled, !shuffled));
+}
+
+template <class Trainer>
+Metadata load_into(const std::string& path, Trainer& trainer, Loader* loader) {
+  std::exception_ptr failure;
+  NamedArrays state;
+  Metadata metadata;
+  try {
+    std::tie(state, metadata) = read_checkpoint(path, loader);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  // With no state this throws too, and so tells the other processes.
+  try {
+    trainer.restore(state);
+  } catch (const Error& error) {
+    if (failure) std::rethrow_exception(failure);
+    if (error.code() != ErrorCode::invalid_argument) throw;
+    throw Error(ErrorCode::file, fmt::format("{}: {}", path, error.what()));
+  }
+  if (loader != nullptr) restore_loader(path, state, *loader);
+  return metadata;
+}
+
 }  // namespace
 
 void save_checkpoint(const std::string& path, const DataParallel& trainer, const Loader* loader,
                      const Metadata& metadata) {
-  Metadata all = metadata;
-  if (!all.emplace(version_key, checkpoint_version).second)
-    throw Error(ErrorCode::invalid_argument,
-                fmt::format("save_checkpoint: the metadata key {} is reserved", version_key));
-  NamedArrays state = trainer.state();
-  if (loader != nullptr)
-    state["loader"] = {
-        std::array{loader->position(), static_cast<std::int64_t>(loader->seed()), loader->size()},
-        {3}};
-
+  const Metadata all = with_version(metadata);
+  const NamedArrays state = with_loader(trainer.state(), loader);
   const Group& group = trainer.group();
   std::exception_ptr failure;
   try {
@@ -68,27 +112,16 @@ void save_checkpoint(const std::string& path, const DataParallel& trainer, const
     throw Error(ErrorCode::file, path + ": the process of rank 0 could not write it");
 }
 
+void save_checkpoint(const std::string& path, const Optimizer& optimizer, const Loader* loader,
+                     const Metadata& metadata) {
+  save_safetensors(path, with_loader(optimizer.state(), loader), with_version(metadata));
+}
+
 Metadata load_checkpoint(const std::string& path, DataParallel& trainer, Loader* loader) {
-  std::exception_ptr failure;
-  NamedArrays state;
-  Metadata metadata;
-  try {
-    std::tie(state, metadata) = read_checkpoint(path, loader);
-  } catch (...) {
-    failure = std::current_exception();
-  }
-  // With no state this throws too, and so tells the other processes.
-  try {
-    trainer.restore(state);
-  } catch (const Error& error) {
-    if (failure) std::rethrow_exception(failure);
-    if (error.code() != ErrorCode::invalid_argument) throw;
-    throw Error(ErrorCode::file, fmt::format("{}: {}", path, error.what()));
-  }
-  if (loader != nullptr)
-    loader->seek(state["loader"].values<std::int64_t>()[0],
-                 state["loader"].values<std::int64_t>()[1]);
-  return metadata;
+  return load_into(path, trainer, loader);
+}
+Metadata load_checkpoint(const std::string& path, Optimizer& optimizer, Loader* loader) {
+  return load_into(path, optimizer, loader);
 }
 
 }  // namespace troupe

@@ -5,9 +5,11 @@
 #include <cerrno>
 #include <filesystem>
 #include <random>
+#include <utility>
 
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -64,21 +66,58 @@ std::uint64_t InputFile::read_number(std::uint64_t offset, std::size_t length) c
   return number;
 }
 
+std::shared_ptr<std::byte> InputFile::map() const {
+  void* data =
+      mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor_, 0);
+  require(data != MAP_FAILED, "map it");
+  return {static_cast<std::byte*>(data),
+          [size = size_](std::byte* mapped) { munmap(mapped, size); }};
+}
+
 OutputFile::OutputFile(std::string path) : OpenFile(std::move(path)) {
-  // A link stays a link, to the new file.
-  std::error_code error;
-  const std::filesystem::path target = std::filesystem::weakly_canonical(path_, error);
-  target_ = error ? path_ : target.string();
   struct stat old{};
-  const bool replaces = stat(target_.c_str(), &old) == 0;
+  const bool replaces = stat(path_.c_str(), &old) == 0;
+  require(replaces || errno == ENOENT, "write it");
   if (replaces && !S_ISREG(old.st_mode)) fail("it is not a regular file");
-  const std::string temporary = std::filesystem::path(target_).replace_filename(
-      fmt::format(".troupe-{:08x}.part", std::random_device()()));
-  descriptor_ = open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC,
-                     replaces ? old.st_mode & 0777 : 0666);
-  require(descriptor_ >= 0, "write in its folder");
-  if (replaces) fchmod(descriptor_, old.st_mode & 0777);
-  temporary_ = temporary;
+  if (replaces) {
+    const int trial = open(path_.c_str(), O_WRONLY | O_CLOEXEC);
+    require(trial >= 0, "write it");
+    close(trial);
+  }
+  // A link stays a link, also one to a file that is not there yet.
+  std::filesystem::path target = path_;
+  for (std::error_code error; std::filesystem::is_symlink(target, error);)
+    target = target.parent_path() / std::filesystem::read_symlink(target);
+  target_ = target;
+
+  const bool is_beside = open_temporary(target.parent_path(), replaces ? 0600 : 0666);
+  require(is_beside || (replaces && errno == EACCES &&
+                        open_temporary(std::filesystem::temp_directory_path(), 0600)),
+          "write in its folder");
+  if (!replaces) return;
+  in_place_ =
+      !is_beside || (fchown(descriptor_, old.st_uid, old.st_gid) != 0 && old.st_uid != geteuid());
+  if (!in_place_) fchmod(descriptor_, old.st_mode & 0777);
+}
+
+bool OutputFile::open_temporary(const std::string& folder, unsigned mode) {
+  const std::string name =
+      std::filesystem::path(folder) / fmt::format(".troupe-{:08x}.part", std::random_device()());
+  descriptor_ = open(name.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+  if (descriptor_ >= 0) temporary_ = name;
+  return descriptor_ >= 0;
+}
+
+// The room is taken first, so that a full disk leaves the old file whole.
+void OutputFile::copy_into_target() {
+  const InputFile from(temporary_);
+  close(std::exchange(descriptor_, open(target_.c_str(), O_WRONLY | O_CLOEXEC)));
+  require(descriptor_ >= 0, "write it");
+  const auto size = static_cast<off_t>(from.size());
+  require(fallocate(descriptor_, FALLOC_FL_KEEP_SIZE, 0, size) == 0 || errno == EOPNOTSUPP,
+          "write it");
+  write({from.map().get(), from.size()});
+  require(ftruncate(descriptor_, size) == 0 && fsync(descriptor_) == 0, "write it");
 }
 
 OutputFile::~OutputFile() {
@@ -99,6 +138,7 @@ void OutputFile::write_number(std::uint64_t number, std::size_t length) {
 }
 
 void OutputFile::commit() {
+  if (in_place_) return copy_into_target();
   require(fsync(descriptor_) == 0, "write it");
   require(rename(temporary_.c_str(), target_.c_str()) == 0, "replace it");
   temporary_.clear();

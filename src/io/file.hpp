@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 
@@ -34,12 +35,15 @@ class InputFile : public OpenFile {
   std::string read_text(std::uint64_t offset, std::size_t length) const;
   /// Little-endian.
   std::uint64_t read_number(std::uint64_t offset, std::size_t length) const;
+  /// All of it. Writes to the memory stay there.
+  std::shared_ptr<std::byte> map() const;
 
  private:
   std::uint64_t size_ = 0;
 };
 
-/// Writes beside the file, and takes its place at `commit`.
+/// Writes beside the file, and takes its place at `commit`. It refuses, follows and keeps what a
+/// plain write would: a file that is read-only, links, and the owner.
 class OutputFile : public OpenFile {
  public:
   explicit OutputFile(std::string path);
@@ -52,7 +56,13 @@ class OutputFile : public OpenFile {
   void commit();
 
  private:
+  /// False if the folder takes no new file.
+  bool open_temporary(const std::string& folder, unsigned mode);
+  void copy_into_target();
+
   std::string target_, temporary_;
+  /// A new file could not take the old one's place, so it is written into that.
+  bool in_place_ = false;
 };
 
 }  // namespace troupe::detail

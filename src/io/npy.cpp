@@ -1,4 +1,6 @@
 // NumPy's format: a magic string, a version, a header that is a Python dictionary, and the values.
+#include "io/npy.hpp"
+
 #include <algorithm>
 #include <charconv>
 #include <set>
@@ -7,7 +9,7 @@
 
 #include <troupe/files.hpp>
 
-#include "io/stored.hpp"
+#include "io/identify.hpp"
 
 namespace troupe {
 
@@ -73,10 +75,11 @@ class NpyHeader {
     const std::string_view code =
         whole.substr(std::min(whole.size(), whole.find_first_not_of("<>|=")));
     const auto* known = std::ranges::find(npy_codes, code);
+    stored_.big_endian = whole.starts_with('>');
+    if (code == "u2" || code == "u4" || code == "u8") return stored_.widen_from(code[1] - '0');
     if (code.empty() || known == npy_codes.end())
       file_.fail(fmt::format("its type, {}, is not one of troupe's", whole.substr(0, 32)));
     stored_.type = static_cast<DType>(known - npy_codes.begin());
-    stored_.big_endian = whole.starts_with('>');
   }
 
   void parse_shape() {
@@ -100,31 +103,6 @@ class NpyHeader {
   detail::StoredArray stored_;
 };
 
-detail::StoredArray open_npy(const detail::InputFile& file) {
-  const std::string start =
-      file.read_text(0, std::min<std::uint64_t>(file.size(), npy_magic.size()));
-  if (start.starts_with("PK")) file.fail("it is a zip archive, such as .npz; unpack it first");
-  if (!npy_magic.starts_with(start)) file.fail("it is not an .npy file");
-  const std::uint64_t version = file.read_number(npy_magic.size(), 1);
-  if (version < 1 || version > 3)
-    file.fail(fmt::format("it has version {} of the format, and troupe knows 1 to 3", version));
-  const std::size_t width = version == 1 ? 2 : 4;
-  const std::uint64_t length = file.read_number(8, width);
-  if (length > max_npy_header)
-    file.fail(
-        fmt::format("its header claims {} bytes, and the limit is {}", length, max_npy_header));
-
-  detail::StoredArray stored = NpyHeader(file, file.read_text(8 + width, length)).parse();
-  stored.offset = 8 + width + length;
-  const std::optional<std::uint64_t> bytes = stored.bytes();
-  if (!bytes) file.fail(fmt::format("its shape {} is too large", to_string(stored.shape)));
-  // NumPy can append more arrays to a file, and reads the first.
-  if (*bytes > file.size() - stored.offset)
-    file.fail(fmt::format("it is cut off: its shape {} needs {} bytes, but {} follow the header",
-                          to_string(stored.shape), *bytes, file.size() - stored.offset));
-  return stored;
-}
-
 template <class Values>
 void write_npy(const std::string& path, const Values& values) {
   const std::string_view code = npy_codes[static_cast<int>(values.dtype())];
@@ -147,6 +125,54 @@ void write_npy(const std::string& path, const Values& values) {
 }
 
 }  // namespace
+
+bool detail::starts_as_npy(const InputFile& file) {
+  return file.size() >= npy_magic.size() && file.read_text(0, npy_magic.size()) == npy_magic;
+}
+
+detail::StoredArray detail::open_npy(const detail::InputFile& file) {
+  if (!starts_as_npy(file)) {
+    refuse_known_kind(file);
+    if (file.size() > 9 && file.read_text(8, 2) == "{\"")
+      file.fail("it is a safetensors file; read it as a SafetensorsFile");
+    if (file.size() >= npy_magic.size() || !npy_magic.starts_with(file.read_text(0, file.size())))
+      file.fail("it is not an .npy file");
+  }
+  const std::uint64_t version = file.read_number(npy_magic.size(), 1);
+  if (version < 1 || version > 3)
+    file.fail(fmt::format("it has version {} of the format, and troupe knows 1 to 3", version));
+  const std::size_t width = version == 1 ? 2 : 4;
+  const std::uint64_t length = file.read_number(8, width);
+  if (length > max_npy_header)
+    file.fail(
+        fmt::format("its header claims {} bytes, and the limit is {}", length, max_npy_header));
+
+  detail::StoredArray stored = NpyHeader(file, file.read_text(8 + width, length)).parse();
+  stored.offset = 8 + width + length;
+  const std::optional<std::uint64_t> bytes = stored.bytes();
+  if (!bytes) file.fail(fmt::format("its shape {} is too large", to_string(stored.shape)));
+  // NumPy can append more arrays to a file, and reads the first.
+  if (*bytes > file.size() - stored.offset)
+    file.fail(fmt::format("it is cut off: its shape {} needs {} bytes, but {} follow the header",
+                          to_string(stored.shape), *bytes, file.size() - stored.offset));
+  return stored;
+}
+
+HostArray map_npy(const std::string& path) {
+  const detail::InputFile file(path);
+  const detail::StoredArray stored = open_npy(file);
+  if (stored.unsigned_bytes != 0)
+    file.fail(
+        "troupe has no type for its unsigned integers, so it cannot be mapped; use a TokenFile or "
+        "load_npy");
+  const bool is_wide = size_of(stored.type) > 1;
+  if ((stored.big_endian && is_wide) || (stored.fortran_order && stored.shape.rank() > 1) ||
+      stored.offset % size_of(stored.type) != 0)
+    file.fail(
+        "it is big-endian, in Fortran order or not aligned, so it cannot be mapped; use load_npy");
+  const std::shared_ptr<std::byte> all = file.map();
+  return {std::shared_ptr<void>(all, all.get() + stored.offset), stored.shape, stored.type};
+}
 
 HostArray load_npy(const std::string& path) {
   const detail::InputFile file(path);

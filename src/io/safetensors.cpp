@@ -1,11 +1,14 @@
 // The format: the header's length in eight bytes, the header in JSON, and the values with no gaps.
 #include <algorithm>
+#include <deque>
+#include <filesystem>
 
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
 #include <troupe/files.hpp>
 
+#include "io/identify.hpp"
 #include "io/stored.hpp"
 
 namespace troupe {
@@ -17,6 +20,7 @@ struct SafetensorsEntry {
   std::uint64_t end = 0;
   /// Why it cannot be read, if so.
   std::string obstacle{};
+  const InputFile* file = nullptr;
 };
 
 }  // namespace detail
@@ -53,13 +57,18 @@ SafetensorsEntry parse_entry(const detail::InputFile& file, const std::string& n
   if (result.end < result.stored.offset) file.fail(fmt::format("{} ends before it begins", name));
   const auto type = entry["dtype"].get<std::string>();
   const auto* known = std::ranges::find(safetensors_types, type);
-  if (known == safetensors_types.end()) {
+  const std::size_t unsigned_bytes = type == "U16" ? 2 : type == "U32" ? 4 : type == "U64" ? 8 : 0;
+  if (known == safetensors_types.end() && unsigned_bytes == 0) {
     result.obstacle =
         fmt::format("the type of {}, {}, is not one of troupe's", name, type.substr(0, 32));
   } else if (entry["shape"].size() > Shape::max_rank) {
     result.obstacle = fmt::format("{} has more than {} axes", name, Shape::max_rank);
   } else {
-    result.stored.type = static_cast<DType>(known - safetensors_types.begin());
+    if (unsigned_bytes != 0) {
+      result.stored.widen_from(unsigned_bytes);
+    } else {
+      result.stored.type = static_cast<DType>(known - safetensors_types.begin());
+    }
     result.stored.shape = Shape(entry["shape"].get<std::vector<std::int64_t>>());
     if (result.stored.bytes() != result.end - result.stored.offset) {
       file.fail(fmt::format("{} is {}{}, which does not match its {} bytes", name, type,
@@ -71,6 +80,7 @@ SafetensorsEntry parse_entry(const detail::InputFile& file, const std::string& n
 
 Json read_header(const detail::InputFile& file, std::uint64_t length) {
   if (length > max_safetensors_header) {
+    refuse_known_kind(file);
     file.fail(fmt::format(
         "its header claims {} bytes, and the limit is {}; it may not be a safetensors file", length,
         max_safetensors_header));
@@ -78,6 +88,12 @@ Json read_header(const detail::InputFile& file, std::uint64_t length) {
   Json header = Json::parse(file.read_text(8, length), nullptr, /*allow_exceptions=*/false);
   if (!header.is_object()) file.fail("its header is not a JSON object in UTF-8");
   return header;
+}
+
+// A header's length never looks like text, since its upper bytes are zeros.
+bool is_json_text(const detail::InputFile& file) {
+  const std::string start = file.read_text(0, std::min<std::uint64_t>(file.size(), 8));
+  return start.starts_with('{') && start.find('\0') == std::string::npos;
 }
 
 template <class Named>
@@ -126,18 +142,57 @@ void write_safetensors(const std::string& path, const Named& named, const Metada
 }  // namespace
 
 struct SafetensorsFile::State {
-  explicit State(const std::string& path) : file(path) {
+  using Entries = std::map<std::string, SafetensorsEntry>;
+
+  explicit State(const std::string& path) {
+    const detail::InputFile& file = files.emplace_back(path);
+    entries = is_json_text(file) ? open_shards(path) : open(file);
+  }
+
+  Entries open_shards(const std::filesystem::path& path) {
+    const detail::InputFile& file = files[0];
+    if (file.size() > max_safetensors_header)
+      file.fail("it is JSON, and too large for an index of safetensors files");
+    const Json index =
+        Json::parse(file.read_text(0, file.size()), nullptr, /*allow_exceptions=*/false);
+    if (!index.contains("weight_map") || !index["weight_map"].is_object() ||
+        !std::ranges::all_of(index["weight_map"], &Json::is_string))
+      file.fail(
+          "it looks like JSON, but is not an index of safetensors files, whose weight_map lists "
+          "them");
+    std::map<std::string, Entries> shards;
+    Entries listed;
+    for (const auto& [name, shard] : index["weight_map"].get<Metadata>()) {
+      const std::filesystem::path place = std::filesystem::path(shard).lexically_normal();
+      if (place.empty() || place.is_absolute() || *place.begin() == "..")
+        file.fail(fmt::format("it lists {}, which is outside its folder", shard));
+      if (!shards.contains(shard))
+        shards[shard] = open(files.emplace_back(path.parent_path() / place));
+      if (!shards[shard].contains(name))
+        file.fail(fmt::format("it lists {} in {}, which has no such tensor", name, shard));
+      listed[name] = shards[shard][name];
+    }
+    if (!index.contains("metadata") || !index["metadata"].is_object()) return listed;
+    for (const auto& [key, value] : index["metadata"].items())
+      metadata[key] = value.is_string() ? value.get<std::string>() : value.dump();
+    return listed;
+  }
+
+  Entries open(const detail::InputFile& file) {
+    if (file.size() < 8) refuse_known_kind(file);
+    Entries found;
     const std::uint64_t length = file.read_number(0, 8);
     const Json header = read_header(file, length);
     std::vector<std::pair<std::uint64_t, std::uint64_t>> spans;
     for (const auto& [name, entry] : header.items()) {
       if (name != metadata_key) {
-        const SafetensorsEntry& parsed = entries[name] = parse_entry(file, name, entry, 8 + length);
+        SafetensorsEntry& parsed = found[name] = parse_entry(file, name, entry, 8 + length);
+        parsed.file = &file;
         spans.emplace_back(parsed.stored.offset, parsed.end);
       } else if (!entry.is_null()) {
         if (!entry.is_object() || !std::ranges::all_of(entry, &Json::is_string))
           file.fail("its metadata is not a map of strings");
-        metadata = entry.get<Metadata>();
+        metadata.merge(entry.get<Metadata>());
       }
     }
     std::ranges::sort(spans);
@@ -151,18 +206,20 @@ struct SafetensorsFile::State {
       file.fail(fmt::format("it is {}: its header describes {} bytes, but it has {}",
                             end > file.size() ? "cut off" : "too long", end, file.size()));
     }
+    return found;
   }
 
-  const detail::StoredArray& find(const std::string& name) const {
+  const SafetensorsEntry& find(const std::string& name) const {
     const auto entry = entries.find(name);
-    if (entry == entries.end()) file.fail("it has no tensor named " + name);
-    if (!entry->second.obstacle.empty()) file.fail(entry->second.obstacle);
-    return entry->second.stored;
+    if (entry == entries.end()) files[0].fail("it has no tensor named " + name);
+    if (!entry->second.obstacle.empty()) entry->second.file->fail(entry->second.obstacle);
+    return entry->second;
   }
 
-  detail::InputFile file;
+  /// The one that was named comes first.
+  std::deque<detail::InputFile> files;
   Metadata metadata;
-  std::map<std::string, SafetensorsEntry> entries;
+  Entries entries;
 };
 
 SafetensorsFile::SafetensorsFile(const std::string& path)
@@ -183,11 +240,13 @@ std::vector<std::string> SafetensorsFile::names() const {
 }
 
 HostArray SafetensorsFile::read(const std::string& name) const {
-  return state().find(name).read(state_->file);
+  const SafetensorsEntry& entry = state().find(name);
+  return entry.stored.read(*entry.file);
 }
 
 Tensor SafetensorsFile::read(const std::string& name, const Worker& worker) const {
-  return state().find(name).read(state_->file, worker);
+  const SafetensorsEntry& entry = state().find(name);
+  return entry.stored.read(*entry.file, worker);
 }
 
 NamedArrays SafetensorsFile::read_all() const {

@@ -26,18 +26,34 @@ void for_each_piece(const Tensor& tensor, const std::function<void(const Tensor&
         visit);
 }
 
-// Reads from this element on, as the file orders them.
-void read_elements(const StoredArray& stored, const InputFile& file, std::int64_t first,
-                   std::span<std::byte> bytes) {
-  const std::size_t size = size_of(stored.type);
-  file.read(stored.offset + (first * size), bytes);
-  for (std::size_t at = 0; stored.big_endian && at < bytes.size(); at += size)
-    std::ranges::reverse(bytes.subspan(at, size));
-  if (stored.type != DType::boolean) return;
-  for (std::byte& byte : bytes) byte = byte == std::byte{0} ? byte : std::byte{1};
+// In place, from the last to the first.
+template <class Narrow, class Wide>
+void widen_all(std::span<std::byte> values) {
+  for (std::size_t i = values.size() / sizeof(Wide); i-- > 0;) {
+    Narrow narrow = 0;
+    std::memcpy(&narrow, &values[i * sizeof(Narrow)], sizeof(narrow));
+    const Wide wide = narrow;
+    std::memcpy(&values[i * sizeof(Wide)], &wide, sizeof(wide));
+  }
 }
 
 }  // namespace
+
+void StoredArray::read_elements(const InputFile& file, std::int64_t first,
+                                std::span<std::byte> values) const {
+  const std::size_t size = element_bytes();
+  const std::span bytes = values.first(values.size() / size_of(type) * size);
+  file.read(offset + (first * size), bytes);
+  for (std::size_t at = 0; big_endian && at < bytes.size(); at += size)
+    std::ranges::reverse(bytes.subspan(at, size));
+  if (unsigned_bytes == 2) widen_all<std::uint16_t, std::int32_t>(values);
+  if (unsigned_bytes == 4) widen_all<std::uint32_t, std::int64_t>(values);
+  for (std::size_t top = 7; unsigned_bytes == 8 && top < bytes.size(); top += 8) {
+    if (bytes[top] >= std::byte{0x80}) file.fail("it has a u64 that is too large for i64");
+  }
+  if (type != DType::boolean) return;
+  for (std::byte& byte : bytes) byte = byte == std::byte{0} ? byte : std::byte{1};
+}
 
 std::optional<std::uint64_t> StoredArray::bytes() const {
   auto total = static_cast<std::int64_t>(size_of(type));
@@ -46,13 +62,13 @@ std::optional<std::uint64_t> StoredArray::bytes() const {
         total > std::int64_t{1} << 56)
       return std::nullopt;
   }
-  return shape.count() * size_of(type);
+  return shape.count() * element_bytes();
 }
 
 HostArray StoredArray::read(const InputFile& file) const {
   HostArray array(shape, type);
   if (!fortran_order) {
-    read_elements(*this, file, 0, array.bytes());
+    read_elements(file, 0, array.bytes());
     return array;
   }
   const auto size = static_cast<std::int64_t>(size_of(type));
@@ -64,7 +80,7 @@ HostArray StoredArray::read(const InputFile& file) const {
   std::byte* const values = array.bytes().data();
   for (std::int64_t done = 0, at = 0; done < shape.count(); done += std::ssize(piece) / size) {
     piece.resize(std::min(file_piece_bytes, (shape.count() - done) * size));
-    read_elements(*this, file, done, piece);
+    read_elements(file, done, piece);
     for (std::size_t from = 0; from < piece.size(); from += size) {
       std::memcpy(values + at, &piece[from], size);
       for (int axis = 0; axis < shape.rank(); ++axis) {
@@ -90,7 +106,7 @@ Tensor StoredArray::read(const InputFile& file, const Worker& worker) const {
   std::int64_t done = 0;
   for_each_piece(permute(tensor, axes), [&](const Tensor& piece) {
     const Tensor staged = slice(buffers[0], 0, 0, piece.count());
-    read_elements(*this, file, done, staged.host_bytes().get());
+    read_elements(file, done, staged.host_bytes().get());
     copy_(piece, reshape(staged, piece.shape()));
     done += piece.count();
     std::swap(buffers[0], buffers[1]);

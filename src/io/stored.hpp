@@ -12,6 +12,14 @@ namespace troupe::detail {
 struct StoredArray {
   /// Empty if the sizes overflow.
   std::optional<std::uint64_t> bytes() const;
+  std::size_t element_bytes() const { return unsigned_bytes != 0 ? unsigned_bytes : size_of(type); }
+  /// The file has unsigned integers of this size, for which troupe has no type.
+  void widen_from(std::size_t bytes) {
+    unsigned_bytes = bytes;
+    type = bytes == 2 ? DType::i32 : DType::i64;
+  }
+  /// Fills `values` from this element on, as the file orders them.
+  void read_elements(const InputFile& file, std::int64_t first, std::span<std::byte> values) const;
   HostArray read(const InputFile& file) const;
   Tensor read(const InputFile& file, const Worker& worker) const;
 
@@ -21,6 +29,7 @@ struct StoredArray {
   bool big_endian = false;
   /// The first axis varies fastest.
   bool fortran_order = false;
+  std::size_t unsigned_bytes = 0;
 };
 
 /// In row-major order.

@@ -47,6 +47,8 @@ expect fails 'no-such-folder: cannot open' train_mlp --data no-such-folder
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
+expect fails 'no/model: cannot write it' train_mlp --data "$data" --backend host --save "$scratch/no/model"
+[[ $output != *epoch* ]]
 expect succeeds '^test accuracy 0\.[0-9]{4}$' train_mlp --data "$data" --backend host --epochs 1 \
   --save "$scratch/model"
 grep -q 'host back end.*2 workers' <<<"$output"

@@ -1,12 +1,15 @@
 // A run that is saved and resumed is the run that was never broken.
+#include <cmath>
+
 #include "support/array.hpp"
 
 namespace troupe::test {
 namespace {
 
-// The fixture was written by this after five steps, with no dropout. Do not change its arithmetic.
+// The fixture of version 1 was written by this after five steps, with no dropout. Do not change its
+// arithmetic.
 struct TinyRun {
-  TinyRun(const Group& group, double dropped, std::uint64_t seed)
+  TinyRun(const Group& group, double dropped, std::uint64_t seed, bool shuffle = true)
       : trainer(group, {{"w", group.workers()[0].full({1}, seed)}},
                 [dropped](const Replica& replica, const Tensors& shard) {
                   const Tensor x = dropout(shard[0], dropped).y;
@@ -16,7 +19,7 @@ struct TinyRun {
                 },
                 {.optimizer = AdamW{}}),
         loader(group, {HostArray(std::array<float, 7>{1, 2, 3, 4, 5, 6, 7}, {7})},
-               {.batch = 4, .seed = seed}) {}
+               {.batch = 4, .shuffle = shuffle, .seed = seed}) {}
 
   float steps(int count) {
     for (; count > 0; --count) trainer.step(loader.next(), 0.1);
@@ -64,7 +67,7 @@ TEST_P(Checkpoints, OneThatDoesNotFitChangesNothing) {
     save_safetensors(path, changed, {{"troupe.checkpoint", version}});
     load_checkpoint(path, run.trainer, &run.loader);
   };
-  EXPECT_FAILS(file, load_with("extra", {}, "2"), path, "version 2");
+  EXPECT_FAILS(file, load_with("extra", {}, "3"), path, "version 3");
   EXPECT_FAILS(file, load_with("second_moment.w", {}, "1"), path, "second_moment.w is f32[0]");
   EXPECT_FAILS(file, load_with("weights.v", {}, "1"), "2 parameters");
   EXPECT_FAILS(file, load_with("loader", {std::array<std::int64_t, 3>{0, 0, 8}, {3}}, "1"),
@@ -72,6 +75,62 @@ TEST_P(Checkpoints, OneThatDoesNotFitChangesNothing) {
   EXPECT_FAILS(file, save_checkpoint(folder / "no/such", run.trainer), "no/such");
   EXPECT_EQ(run.steps(0), weight);
   EXPECT_EQ(run.loader.position(), 4);
+}
+
+TEST_P(Checkpoints, OneOfAnotherOrderLoadsWithAWarning) {
+  const Scratch folder;
+  const TinyRun shuffled(runtime().world(), 0, 1);
+  TinyRun in_order(runtime().world(), 0, 2, /*shuffle=*/false);
+  save_checkpoint(folder / "run", shuffled.trainer, &shuffled.loader);
+  EXPECT_THAT(
+      stderr_of([&] { load_checkpoint(folder / "run", in_order.trainer, &in_order.loader); }),
+      HasSubstr("shuffle was true and is false"));
+  EXPECT_EQ(in_order.steps(0), 1);
+}
+
+// The fixture of version 2 was written by this after four steps, of which the third is skipped.
+struct GroupedRun {
+  GroupedRun(const Worker& worker, double start)
+      : optimizer({{"w", worker.full({2}, start)},
+                   {"gain", worker.full({1}, start)},
+                   {"table", worker.full({1}, start)}},
+                  {.optimizer = Sgd{.weight_decay = 0.1},
+                   .clip_norm = 2,
+                   .groups = {{.names = {"gain"}, .weight_decay = 0, .rate_factor = 2},
+                              {.names = {"table"}, .frozen = true}},
+                   .buffers = {{"seen", worker.zeros({}, DType::i64)}}}),
+        loader(worker, {HostArray(std::array<float, 5>{1, 2, NAN, 4, 5}, {5})},
+               {.batch = 1, .shuffle = false}) {}
+
+  void steps(int count) {
+    for (; count > 0; --count) {
+      const Tensor x = loader.next()[0][0];
+      for (const char* name : {"w", "gain"})
+        mul(x * optimizer.weight("table"), optimizer.weight(name), into(optimizer.gradient(name)));
+      add_(optimizer.buffer("seen"), 1);
+      optimizer.step(0.1);
+    }
+  }
+
+  Optimizer optimizer;
+  Loader loader;
+};
+
+TEST(CheckpointFormats, VersionTwoStillOpensAndGoesOnAsItWould) {
+  const Runtime runtime({.backend = Backend::host});
+  GroupedRun resumed(runtime.worker(0), 9), fresh(runtime.worker(0), 1);
+  EXPECT_EQ(stderr_of([&] {
+              load_checkpoint(TROUPE_TESTS_FOLDER "/io/checkpoint-v2.safetensors",
+                              resumed.optimizer, &resumed.loader);
+            }),
+            "");
+  resumed.steps(3);
+  fresh.steps(7);
+  for (const char* name : {"w", "gain", "table"})
+    EXPECT_NEAR(floats(resumed.optimizer.weight(name))[0], floats(fresh.optimizer.weight(name))[0],
+                1e-6);
+  EXPECT_EQ(resumed.optimizer.buffer("seen").item<std::int64_t>().get(), 6);
+  EXPECT_EQ(resumed.optimizer.stats().get().skipped_steps, 1);
 }
 
 TEST(CheckpointFormats, VersionOneStillOpensAndGoesOnAsItWould) {

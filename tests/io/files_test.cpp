@@ -4,21 +4,11 @@
 
 #include <sys/resource.h>
 
+#include "io/made_by_hand.hpp"
 #include "support/array.hpp"
 
 namespace troupe::test {
 namespace {
-
-std::string safetensors_with(const std::string& header, std::size_t data_bytes) {
-  const std::uint64_t length = header.size();
-  return std::string(reinterpret_cast<const char*>(&length), 8) + header +
-         std::string(data_bytes, 1);
-}
-
-std::string npy_with(const std::string& header, std::size_t data_bytes) {
-  return std::string("\x93NUMPY\1\0", 8) + static_cast<char>(header.size()) + '\0' + header +
-         std::string(data_bytes, 1);
-}
 
 TROUPE_BACKEND_SUITE(Files);
 
@@ -69,7 +59,7 @@ TEST(DamagedFiles, GetAnErrorThatNamesTheFileAndTheCause) {
   EXPECT_FAILS(file, SafetensorsFile(path), path, "cannot open");
   EXPECT_FAILS(file, load_npy(folder / ""), "not a regular file");
   for (const auto& [bytes, cause] : std::vector<std::pair<std::string, std::string>>{
-           {"", "cut off"},
+           {"", "it is empty"},
            {std::string(9, '\x7f'), "the limit is"},
            {safetensors_with("{}", 0).substr(0, 9), "cut off"},
            {safetensors_with("[1]", 0), "not a JSON object"},
@@ -81,7 +71,7 @@ TEST(DamagedFiles, GetAnErrorThatNamesTheFileAndTheCause) {
            {safetensors_with(entry("F32", "[4294967296,4294967296]", "[0,0]"), 0),
             "does not match"},
            {safetensors_with(entry("F32", "[-2]", "[0,8]"), 8), "negative"},
-           {safetensors_with(entry("U16", "[2]", "[0,4]"), 4), "U16"},
+           {safetensors_with(entry("F8_E4M3", "[4]", "[0,4]"), 4), "F8_E4M3"},
            {safetensors_with(R"({"__metadata__":{"a":1}})", 0), "map of strings"}}) {
     write_file(path, bytes);
     EXPECT_FAILS(file, SafetensorsFile(path).read_all(), path, cause);
