@@ -30,7 +30,8 @@ struct ServerOptions {
   std::string name = "server";
   /// In rows. It is also the most that one request may have.
   std::int64_t max_batch = 256;
-  /// How long a request may wait for others to join its batch, although a worker is idle.
+  /// How long a request may wait for others to join its batch, although a worker is idle. One whose
+  /// deadline is sooner starts at once.
   std::chrono::duration<double> delay{0};
   /// The bound of the queue. A larger request passes alone.
   std::int64_t queue_rows = 8192;
@@ -100,7 +101,7 @@ class Server {
   Future<HostArrays> submit(HostArrays inputs, const RequestOptions& options = {}) const;
 
   /// A request sees the old weights or the new ones, and one that is submitted after this returns
-  /// sees the new. If they do not fit, or have failed, it throws and the old ones stay.
+  /// sees the new. If they do not fit or cannot be copied, it throws and the old ones stay.
   void swap_weights(const Tensors& weights) const;
 
   /// Both refuse later requests, and block until all have ended. `stop` fails those in the queue.

@@ -1,7 +1,9 @@
 // One thread sends every pass after those that it needs, so no order of events can deadlock. The
 // stages overlap because their workers run ahead of that thread's waits.
 #include <algorithm>
+#include <atomic>
 #include <mutex>
+#include <thread>
 
 #include <fmt/core.h>
 
@@ -51,7 +53,7 @@ class Pipeline::State {
   Future<Tensors> submit(const Tensors& inputs) {
     if (inputs.empty()) reject_pipeline("a micro-batch needs at least one input");
     check_defined(inputs, "inputs");
-    const std::lock_guard lock(mutex_);
+    const Turn turn(*this);
     if (starts_[0].size() == capacity_) starts_[0].front().wait();
     Journey journey{.tensors = inputs};
     for (int stage = 0; stage < count() && !journey.failed; ++stage) {
@@ -86,7 +88,7 @@ class Pipeline::State {
       check_defined(journey.targets, "targets");
     }
 
-    const std::lock_guard lock(mutex_);
+    const Turn turn(*this);
     std::vector held(inputs.size(), std::vector<MicroBatch>(stages_.size()));
     for (const auto& [stage, index, backward] :
          detail::training_order(count(), static_cast<int>(inputs.size()), schedule)) {
@@ -103,11 +105,32 @@ class Pipeline::State {
   }
 
   PipelineReport take_report() {
-    const std::lock_guard lock(mutex_);
+    const Turn turn(*this);
     return stopwatch_.take();
   }
 
  private:
+  /// Holds the mutex. A stage's function runs under it, and so must not come here.
+  class Turn {
+   public:
+    explicit Turn(State& state) : state_(state) {
+      if (state.holder_ == std::this_thread::get_id())
+        throw Error(ErrorCode::wrong_thread,
+                    "Pipeline: a stage must not call its own pipeline; do that before or after");
+      state.mutex_.lock();
+      state.holder_ = std::this_thread::get_id();
+    }
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn() {
+      state_.holder_ = std::thread::id();
+      state_.mutex_.unlock();
+    }
+
+   private:
+    State& state_;
+  };
+
   struct Journey {
     /// What the latest pass has returned.
     Tensors tensors{};
@@ -160,6 +183,7 @@ class Pipeline::State {
   std::vector<Stage> stages_;
   std::size_t capacity_;
   std::mutex mutex_;
+  std::atomic<std::thread::id> holder_;
   std::int64_t submitted_ = 0;
   /// By stage, the events at which it has begun its latest micro-batches.
   std::vector<std::deque<Event>> starts_;

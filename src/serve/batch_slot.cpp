@@ -11,6 +11,7 @@
 
 #include <troupe/troupe.hpp>
 
+#include "api/internal.hpp"
 #include "core/prefetch.hpp"
 
 namespace troupe::detail {
@@ -117,6 +118,7 @@ void BatchSlot::gather(std::span<const RequestPtr> requests, std::int64_t size) 
 
 void BatchSlot::run(std::int64_t size, const std::function<void()>& while_running) {
   const StreamGuard guard(stream_);
+  const PrivateFailures only_for_the_clients;
   {
     const std::shared_lock lock(replica_.weights_mutex);
     programs_.at(size).run();

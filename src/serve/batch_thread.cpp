@@ -61,7 +61,10 @@ std::optional<ServerClock::time_point> Batcher::finish_batch(
   const auto now = [] { return ServerClock::now(); };
   std::optional<ServerClock::time_point> linger_end;
   const std::unique_lock lock = take_lock();
-  update_and_dispatch([&] { linger_end = policy_.finish_batch(batch, queue_state(), now); });
+  update_and_dispatch([&] {
+    note_finished(*threads_[batch.placement.slot]);
+    linger_end = policy_.finish_batch(batch, queue_state(), now);
+  });
   return linger_end;
 }
 

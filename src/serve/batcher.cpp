@@ -7,6 +7,8 @@
 
 #include <fmt/core.h>
 
+#include "core/start_thread.hpp"
+
 namespace troupe::detail {
 
 namespace {
@@ -41,23 +43,33 @@ Batcher::Batcher(std::deque<ModelReplica>& replicas, const std::vector<ServerInp
   }
   for (std::int64_t rows = 0; rows < options.max_batch;)
     stats_.batches[rows = threads_[0]->slot.padded_size(rows + 1)] = 0;
-  for (const auto& thread : threads_)
-    thread->handle = std::thread([this, own = thread.get()] { run_batches(*own); });
-  timer_thread_ = std::thread([this] { run_timer(); });
+  try {
+    for (const auto& thread : threads_)
+      thread->handle = start_thread<std::thread>(options.name,
+                                                 [this, own = thread.get()] { run_batches(*own); });
+    timer_thread_ = start_thread<std::thread>(options.name, [this] { run_timer(); });
+  } catch (const Error&) {
+    stop_threads();
+    throw;
+  }
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): it throws only if the host is out of memory.
 Batcher::~Batcher() {
   close(true);
+  stop_threads();
+}
+
+void Batcher::stop_threads() {
   {
     const std::lock_guard lock(mutex_);
     shutting_down_ = true;
   }
   timer_wake_.notify_all();
-  timer_thread_.join();
+  if (timer_thread_.joinable()) timer_thread_.join();
   for (const auto& thread : threads_) {
     thread->wake.notify_all();
-    thread->handle.join();
+    if (thread->handle.joinable()) thread->handle.join();
   }
 }
 
@@ -150,7 +162,10 @@ void Batcher::dispatch() {
   while (const auto next = policy_.next_batch(queue_state(), now, oldest)) {
     if (check_failure(next->replica)) continue;
     BatchThread& thread = *threads_[next->slot];
+    const bool may_be_aborted = queue_.any_abortable();
     thread.rows = queue_.take(options_.max_batch, thread.batch);
+    if (may_be_aborted) note_batches_ahead(thread);
+    thread.is_running = true;
     policy_.start_batch(next->replica, thread.rows);
     ++stats_.batches[thread.slot.padded_size(thread.rows)];
     stats_.batched_rows += thread.rows;
@@ -161,8 +176,10 @@ void Batcher::dispatch() {
     queue_has_room_.notify_all();
   }
   inbox_.open(policy_.lock_free_allowance(queue_state()));
-  if (queue_.rows() == 0 || timer_active_) return;
-  timer_active_ = queue_.any_abortable() || options_.delay > 0s || policy_.all_failed();
+  if (timer_active_) return;
+  timer_active_ = waiting_slots_ != 0 ||
+                  (queue_.rows() != 0 &&
+                   (queue_.any_abortable() || options_.delay > 0s || policy_.all_failed()));
   if (timer_active_) timer_wake_.notify_one();
 }
 
@@ -182,7 +199,8 @@ void Batcher::run_timer() {
       }
       timer_active_ = false;
     });
-    if (ended.empty()) {
+    auto unstarted = end_aborted_in_slots(now);
+    if (ended.empty() && unstarted.empty()) {
       const std::chrono::duration<double> due =
           queue_.rows() != 0 ? options_.delay - (now - queue_.oldest()) : 0s;
       if (timer_active_) timer_wake_.wait_for(lock, due > 0s && due < 1ms ? due : 1ms);
@@ -190,6 +208,7 @@ void Batcher::run_timer() {
     }
     queue_has_room_.notify_all();
     lock.unlock();
+    for (auto& [promise, error] : unstarted) promise.set_error(error);
     deliver(ended);
     retire(ended);
     lock.lock();

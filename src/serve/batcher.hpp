@@ -45,8 +45,15 @@ class Batcher {
     std::atomic<bool> has_batch{false};
     std::condition_variable wake{};
     std::thread handle{};
+    /// The mutex guards these two. The slots whose batches were running on its replica when its own
+    /// was dispatched, and still are, and its abortable requests, which have not started until
+    /// those have finished.
+    std::vector<int> ahead{};
+    std::vector<Request*> waiting{};
+    bool is_running = false;
   };
 
+  void stop_threads();
   std::unique_lock<std::mutex> take_lock();
   /// The inbox's capacity is counted in single rows, and assumes that no replica has failed and
   /// that the timer thread need not watch the request.
@@ -75,6 +82,14 @@ class Batcher {
   /// aborted. It throws if the request cannot be accepted.
   void wait_for_room(std::unique_lock<std::mutex>& lock, const Request& request);
   BatchPolicy::QueueState queue_state() const { return {queue_.rows(), stats_.accepted, closed_}; }
+  /// For a batch that is being dispatched: finds the batches that it may have to wait for.
+  void note_batches_ahead(BatchThread& thread);
+  /// The batch in this slot has finished, so none waits for it any longer.
+  void note_finished(BatchThread& finished);
+  /// Takes the promises of the aborted requests that wait in slots, each with its error, and counts
+  /// them.
+  std::vector<std::pair<Promise<HostArrays>, Error>> end_aborted_in_slots(
+      ServerClock::time_point now);
   /// Returns whether the replica has failed, and records the failure if it is new.
   bool check_failure(int replica);
   /// Checks every replica. If all have failed, this returns the error that requests get.
@@ -114,7 +129,9 @@ class Batcher {
   RequestQueue queue_;
   /// The number of requests that have been accepted and not yet retired.
   std::uint64_t outstanding_ = 0;
-  /// Whether the timer thread has queued requests to watch.
+  /// The number of slots that have `waiting` requests.
+  int waiting_slots_ = 0;
+  /// Whether the timer thread has requests to watch.
   bool timer_active_ = false;
   /// Whether new requests are refused.
   bool closed_ = false;

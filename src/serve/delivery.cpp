@@ -22,6 +22,7 @@ void Batcher::deliver(const Requests& requests) {
   // statistics.
   std::unique_lock lock = take_lock();
   for (const RequestPtr& request : requests) {
+    if (request->has_ended) continue;
     if (const std::optional<Error>& error = request->error) {
       const ErrorCode code = error->code();
       const bool aborted =
@@ -36,6 +37,7 @@ void Batcher::deliver(const Requests& requests) {
   }
   lock.unlock();
   for (const RequestPtr& request : requests) {
+    if (request->has_ended) continue;
     if (const std::optional<Error>& error = request->error) {
       request->promise.set_error(*error);
     } else {

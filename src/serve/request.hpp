@@ -25,6 +25,11 @@ struct Request {
   RequestOptions options;
   Promise<HostArrays> promise;
   ServerClock::time_point submitted;
+  /// Its deadline would pass during `ServerOptions::delay`, so it does not wait for that.
+  bool is_urgent = false;
+  /// It was aborted while its batch waited, and has been counted and answered. The batcher's mutex
+  /// guards this.
+  bool has_ended = false;
   /// The client's thread allocates the outputs, since it is also the thread that will free them.
   HostArrays outputs{};
   bool answered = false;

@@ -18,11 +18,14 @@ class RequestQueue {
   void push(RequestPtr request) {
     rows_ += request->rows;
     abortable_ += request->is_abortable() ? 1 : 0;
+    urgent_ += request->is_urgent ? 1 : 0;
     by_priority_[request->options.priority].push_back(std::move(request));
   }
 
-  /// When the request that has waited longest was submitted.
+  /// When the request that has waited longest was submitted. One that is urgent has waited for
+  /// days.
   ServerClock::time_point oldest() const {
+    if (urgent_ != 0) return ServerClock::now() - std::chrono::days(2);
     ServerClock::time_point oldest = ServerClock::time_point::max();
     for (const auto& [priority, level] : by_priority_) {
       if (!level.empty()) oldest = std::min(oldest, level.front()->submitted);
@@ -62,12 +65,14 @@ class RequestQueue {
   void move_out(RequestPtr& request, Requests& taken) {
     rows_ -= request->rows;
     abortable_ -= request->is_abortable() ? 1 : 0;
+    urgent_ -= request->is_urgent ? 1 : 0;
     taken.push_back(std::move(request));
   }
 
   std::map<int, std::deque<RequestPtr>, std::greater<>> by_priority_;
   std::int64_t rows_ = 0;
   std::size_t abortable_ = 0;
+  std::size_t urgent_ = 0;
 };
 
 }  // namespace troupe::detail

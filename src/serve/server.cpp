@@ -5,7 +5,9 @@
 
 #include <troupe/troupe.hpp>
 
+#include "api/internal.hpp"
 #include "serve/batcher.hpp"
+#include "serve/weights.hpp"
 
 namespace troupe {
 
@@ -37,7 +39,8 @@ class Server::State {
       for (const int rank : options_.weight_ranks)
         require(rank >= 0 && rank < group.size(), "a replica has no rank {} to hold a weight",
                 rank);
-      replicas_.emplace_back(group).weights = copy_weights_to(weights, group);
+      replicas_.emplace_back(group).weights =
+          detail::copy_weights_to(weights, group, options_.weight_ranks);
     }
     batcher = std::make_unique<detail::Batcher>(replicas_, inputs_, model, options_);
   }
@@ -50,9 +53,7 @@ class Server::State {
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       Shape wanted{rows};
       for (const std::int64_t size : inputs_[i].row) wanted.push_back(size);
-      if (inputs[i].shape() == wanted && inputs[i].dtype() == inputs_[i].dtype &&
-          (wanted.count() == 0 || !inputs[i].bytes().empty()))
-        continue;
+      if (inputs[i].shape() == wanted && inputs[i].dtype() == inputs_[i].dtype) continue;
       require(inputs[i].shape() != inputs_[i].row,
               "input {} needs a first axis for its rows, of size 1 for one row", i);
       require(false, "input {} is {}{}, but for {} rows it must be {}{}", i,
@@ -63,9 +64,16 @@ class Server::State {
             "the request has {} rows; use 1 to max_batch, {}", rows, options_.max_batch);
     Promise<HostArrays> promise(replicas_[0].group.workers()[0]);
     Future<HostArrays> future = promise.future();
+    // The timer that ends a delay may be a few milliseconds late.
+    const bool is_urgent = options.deadline &&
+                           *options.deadline < now + options_.delay + std::chrono::milliseconds(20);
     batcher->submit(std::make_unique<detail::Request>(
-        detail::Request{std::move(inputs), rows, options, std::move(promise), now}));
+        detail::Request{std::move(inputs), rows, options, std::move(promise), now, is_urgent}));
     return future;
+  }
+
+  bool is_in_forked_child() const {
+    return detail::is_in_forked_child(replicas_[0].group.workers()[0]);
   }
 
   void swap_weights(const Tensors& weights) {
@@ -77,18 +85,8 @@ class Server::State {
               "weight {} is {}{}, but must be {}{}", i, to_string(weights[i].dtype()),
               to_string(weights[i].shape()), to_string(old[i].dtype()), to_string(old[i].shape()));
     }
-    // The new weights are first copied to every replica's workers and awaited, so that a failure
-    // leaves all replicas with the old ones.
     const std::lock_guard one_at_a_time(swap_mutex_);
-    std::vector<Tensors> staged;
-    staged.reserve(replicas_.size());
-    for (const detail::ModelReplica& replica : replicas_)
-      staged.push_back(replica.failure() ? Tensors{} : copy_weights_to(weights, replica.group));
-    for (std::size_t replica = 0; replica < replicas_.size(); ++replica) {
-      const std::lock_guard lock(replicas_[replica].weights_mutex);
-      for (std::size_t i = 0; i < staged[replica].size(); ++i)
-        copy_(replicas_[replica].weights[i], staged[replica][i]);
-    }
+    replace_weights(replicas_, weights, options_.weight_ranks);
   }
 
  private:
@@ -97,14 +95,6 @@ class Server::State {
     if (holds) return;
     throw Error(ErrorCode::invalid_argument,
                 options_.name + ": " + fmt::format(why, std::forward<Arguments>(arguments)...));
-  }
-
-  /// Copies each weight to the group's worker that is to hold it, and waits for the copies.
-  Tensors copy_weights_to(const Tensors& weights, const Group& group) const {
-    Tensors own;
-    for (std::size_t i = 0; i < weights.size(); ++i)
-      own.push_back(weights[i].to(group.workers()[options_.weight_ranks[i]]));
-    return own.empty() ? own : when_ready(own).get();
   }
 
   ServerOptions options_;
@@ -121,11 +111,21 @@ Server::Server(const std::vector<Group>& replicas, std::vector<ServerInput> inpu
     : state_(std::make_unique<State>(replicas, std::move(inputs), weights, model,
                                      std::move(options))) {}
 Server::Server(Server&& other) noexcept = default;
-Server& Server::operator=(Server&& other) noexcept = default;
-Server::~Server() = default;
+Server& Server::operator=(Server&& other) noexcept {
+  Server taken(std::move(other));
+  std::swap(state_, taken.state_);
+  return *this;
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): its groups have not been moved from.
+Server::~Server() {
+  if (state_ && state_->is_in_forked_child()) std::ignore = state_.release();
+}
 
 Server::State& Server::state() const {
   if (!state_) throw Error(ErrorCode::invalid_argument, "Server: it has been moved from");
+  if (state_->is_in_forked_child())
+    throw Error(ErrorCode::stopped, "Server: its threads did not survive fork");
   return *state_;
 }
 

@@ -118,8 +118,7 @@ TEST_P(Serving, ADelayHoldsRequestsUntilTheBatchIsFull) {
 TEST_P(Serving, DeadlinesAndCancellationEndQueuedRequestsAndPrioritiesOrderThem) {
   const Server server = serve({.max_batch = 2, .delay = 1h});
   std::stop_source withdraw;
-  const Answer late =
-      server.submit(row_of(0), {.deadline = std::chrono::steady_clock::now() + 20ms});
+  const Answer late = server.submit(row_of(0), {.deadline = std::chrono::steady_clock::now()});
   EXPECT_FAILS(timeout, late.get(), "deadline");
   const Answer unwanted = server.submit(row_of(0), {.cancel = withdraw.get_token()});
   withdraw.request_stop();
