@@ -19,6 +19,7 @@
 #include "actors/worker_actor.hpp"
 #include "core/running_clock.hpp"
 #include "core/start_thread.hpp"
+#include "device/library_call.hpp"
 #include "job/job.hpp"
 
 namespace troupe::detail {
@@ -150,6 +151,7 @@ Supervisor::Supervisor(std::shared_ptr<SharedState> shared) : shared_(std::move(
   std::promise<void> started;
   std::future<void> outcome = started.get_future();
   require_threads(shared_->worker_count());
+  LibraryCall::watch_exit();
   thread_ = start_thread<std::thread>(
       "Runtime", [shared = shared_, started = std::move(started)]() mutable {
         pthread_setname_np(pthread_self(), "troupe.super");
@@ -169,6 +171,7 @@ Supervisor::Supervisor(std::shared_ptr<SharedState> shared) : shared_(std::move(
 }
 
 Supervisor::~Supervisor() {
+  LibraryCall::go_on_despite_exit();
   shared_->close();
   if (works_for(shared_.get())) {
     thread_.detach();

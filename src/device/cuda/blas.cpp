@@ -8,6 +8,7 @@
 #include "core/matrix.hpp"
 #include "device/cuda/tuning.hpp"
 #include "device/epilogue.hpp"
+#include "device/library_call.hpp"
 
 namespace troupe::detail {
 namespace {
@@ -228,6 +229,7 @@ bool Blas::try_matmul(cublasLtHandle_t handle, CudaQueue& stream, const op::Matm
 
 void Blas::matmul(int handle, CudaQueue& stream, const op::Matmul& matmul,
                   std::span<const View> views) {
+  const LibraryCall in_blas;
   // cuBLAS documents that its handle holds a cuBLASLt handle, and may be cast to one.
   auto* light = reinterpret_cast<cublasLtHandle_t>(handle_at(handle));
   if (try_matmul(light, stream, matmul, views)) return;

@@ -10,6 +10,7 @@
 #include <troupe/core/error.hpp>
 
 #include "device/cuda/check.hpp"
+#include "device/library_call.hpp"
 
 namespace troupe::detail {
 
@@ -129,6 +130,7 @@ bool can_compile(int architecture) {
 }
 
 std::vector<char> compile_kernel(const std::string& source, int architecture) {
+  const LibraryCall in_compiler;
   std::vector<const char*> names{"cmath", "cstdint", "type_traits"};
   std::vector<const char*> texts(names.size(), "");
   for (const auto& [name, text] : embedded_files) {

@@ -6,7 +6,6 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
-#include "device/host/blas_use.hpp"
 #include "device/host/communicator.hpp"
 #include "device/host/graph.hpp"
 #include "device/host/kernels.hpp"
@@ -37,7 +36,6 @@ class HostDevice final : public Device {
  public:
   HostDevice(const Platform& platform, Owner owner, const Options& options)
       : Device(owner, platform.usable_from(owner.gpu)) {
-    BlasUse::watch_exit();
     if (owner.worker == 0 && platform.workers * platform.neighbours.count > 1)
       serial_blas_.emplace();
     if (options.make_allocator) allocator_ = options.make_allocator(owner.worker);

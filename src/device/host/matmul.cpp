@@ -9,8 +9,8 @@
 
 #include "core/matrix.hpp"
 #include "device/epilogue.hpp"
-#include "device/host/blas_use.hpp"
 #include "device/host/kernels.hpp"
+#include "device/library_call.hpp"
 
 namespace troupe::detail {
 namespace {
@@ -24,7 +24,7 @@ int blas_int(Index value) {
 
 template <class T, class Gemm>
 void multiply(Gemm gemm, const op::Matmul& matmul, const View& out, const View& a, const View& b) {
-  const BlasUse in_use;
+  const LibraryCall in_blas;
   const BlasMatrix left = blas_matrix(a.layout);
   const BlasMatrix right = blas_matrix(b.layout);
   for (Index i = 0; i < out.size(0); ++i) {
