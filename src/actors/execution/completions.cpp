@@ -83,12 +83,15 @@ void Completions::abort(const FailurePtr& fatal) {
 void Completions::note(const FailurePtr& failure, Position position) {
   if (position.is_private) return;
   std::erase_if(notes_, [](const Note& note) { return note.stale(); });
+  const bool handed_over = std::ranges::any_of(handed_over_, [&](const auto& each) {
+    return position.sequence <= each.second && each.first.lock() == failure;
+  });
   const auto known = std::ranges::find_if(notes_, [&](const Note& note) {
     return note.failure == failure && note.stream == position.stream;
   });
   if (known != notes_.end()) {
     known->first = std::min(known->first, position.sequence);
-    known->handed_over = known->handed_over && position.sequence <= known->last;
+    known->handed_over = position.sequence <= known->last ? known->handed_over : handed_over;
     known->last = std::max(known->last, position.sequence);
     return;
   }
@@ -99,10 +102,12 @@ void Completions::note(const FailurePtr& failure, Position position) {
     if (seen == notes_.rend()) return;
     notes_.erase(std::next(seen).base());
   }
-  notes_.push_back({failure, position.stream, position.sequence, position.sequence, false});
+  notes_.push_back({failure, position.stream, position.sequence, position.sequence, handed_over});
 }
 
 void Completions::hand_over(const FailurePtr& failure, std::uint64_t sequence) {
+  if (std::ssize(handed_over_) == max_notes_per_stream) handed_over_.pop_front();
+  handed_over_.emplace_back(failure, sequence);
   for (Note& note : notes_) {
     if (note.failure == failure && note.last <= sequence) note.handed_over = true;
   }

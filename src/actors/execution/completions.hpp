@@ -77,6 +77,8 @@ class Completions {
   std::size_t count_ = 0;
   std::vector<Joint> joint_;
   std::vector<Note> notes_;
+  /// The latest ones. A command's note may come after a later command has handed its failure over.
+  std::deque<std::pair<std::weak_ptr<Failure>, std::uint64_t>> handed_over_;
 };
 
 }  // namespace troupe::detail
