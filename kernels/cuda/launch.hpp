@@ -66,9 +66,10 @@ void launch_sort(Queue& queue, SortItem* items, Index count);
 
 /// The ops that run as portable kernels on a GPU, always or where their own kernel declines. An op
 /// that is listed here and has no portable kernel does not compile.
-using PortableOp = std::variant<op::SoftmaxGrad, op::LayerNorm, op::LayerNormGrad, op::CrossEntropy,
-                                op::GatherRows, op::ScatterAddRows, op::OneHot, op::ExpandFrames,
-                                op::TopK, op::Arange, op::Random, op::Combine, op::LatchFailure>;
+using PortableOp =
+    std::variant<op::SoftmaxGrad, op::LayerNorm, op::LayerNormGrad, op::CrossEntropy,
+                 op::GatherRows, op::ScatterAddRows, op::OneHot, op::ExpandFrames, op::TopK,
+                 op::Arange, op::Random, op::Combine, op::LatchFailure, op::DecideStep>;
 void launch_portable(Queue& queue, const PortableOp& op, std::span<const View> views, Flag* flag);
 
 }  // namespace troupe::detail::kernels

@@ -3,6 +3,7 @@
 
 #include "kernels/portable/arange.hpp"
 #include "kernels/portable/combine.hpp"
+#include "kernels/portable/decide_step.hpp"
 #include "kernels/portable/indexing.hpp"
 #include "kernels/portable/latch.hpp"
 #include "kernels/portable/layer_norm.hpp"

@@ -1,6 +1,8 @@
 // Each is a few lines on top of `Call`.
 #include "api/internal.hpp"
 
+#include <troupe/ops/views.hpp>
+
 #include "actors/commands/tasks.hpp"
 #include "api/groups/group.hpp"
 #include "api/programs/program_state.hpp"
@@ -11,6 +13,16 @@ void latch_failure(const Tensor& latch, const Tensors& tensors) {
   std::vector<OpTensor> operands{latch};
   operands.insert(operands.end(), tensors.begin(), tensors.end());
   Call("step", {&latch}).run(op::LatchFailure{}, operands);
+}
+
+StepScalars decide_step(const StepTallies& tallies, const StepInputs& inputs) {
+  const auto& [steps, skipped, norm, sums] = tallies;
+  const Call call("step", {&steps});
+  const Tensor counts = call.make({}, DType::boolean), scalars = call.make({3}, DType::f32);
+  call.run(op::DecideStep{static_cast<float>(inputs.clip_norm), inputs.beta1, inputs.beta2},
+           {counts, scalars, steps, skipped, norm, sums, steps, skipped, norm, sums, inputs.norm,
+            inputs.latch, inputs.rate, inputs.loss_and_items});
+  return {counts, select(scalars, 0, 0), select(scalars, 0, 1), select(scalars, 0, 2)};
 }
 
 void sum_gradients(const Group& group, const Tensors& tensors) {

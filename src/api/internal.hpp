@@ -12,6 +12,19 @@ namespace troupe::detail {
 /// work, and `latch` fails with it as any output would.
 void latch_failure(const Tensor& latch, const Tensors& tensors);
 
+/// See `op::DecideStep`, which has them in this order.
+struct StepTallies {
+  Tensor steps, skipped_steps, gradient_norm, loss_sums;
+};
+struct StepInputs {
+  Tensor norm, latch, rate, loss_and_items;
+  double clip_norm = 0, beta1 = 0, beta2 = 0;
+};
+struct StepScalars {
+  Tensor counts, factor, size, second_scale;
+};
+StepScalars decide_step(const StepTallies& tallies, const StepInputs& inputs);
+
 /// An all-reduce of tensors that nobody needs if it fails, so it keeps no copy of them.
 void sum_gradients(const Group& group, const Tensors& tensors);
 

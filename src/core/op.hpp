@@ -188,6 +188,22 @@ struct LatchFailure {
   static Outputs outputs() { return {.count = 1, .read = true}; }
 };
 
+/// Whether an optimiser's step counts, and the scalars that its update needs. As element-wise ops
+/// on several types, this would be the longest chain in a small model's step.
+///
+/// Outputs: counts (boolean); f32 [3], with the gradient's factor and AdamW's step size and scale
+/// for the second moment's root; then the *tallies*. Inputs: the tallies again, and in f32 the
+/// gradient's norm, the latch, the rate, and the step's loss and items [2].
+/// The tallies are the steps and the skipped steps (i64), the mean gradient's norm (f64), and the
+/// sums of loss and items (f64 [2]).
+struct DecideStep {
+  /// Infinite for none.
+  float clip_norm = 0;
+  double beta1 = 0, beta2 = 0;
+
+  static Outputs outputs() { return {.count = 6}; }
+};
+
 }  // namespace troupe::detail::op
 
 namespace troupe::detail {
@@ -195,7 +211,7 @@ namespace troupe::detail {
 using Op = std::variant<op::Copy, op::Map, op::Matmul, op::Reduce, op::Softmax, op::SoftmaxGrad,
                         op::LayerNorm, op::LayerNormGrad, op::CrossEntropy, op::GatherRows,
                         op::ScatterAddRows, op::OneHot, op::ExpandFrames, op::TopK, op::Arange,
-                        op::Random, op::Combine, op::LatchFailure>;
+                        op::Random, op::Combine, op::LatchFailure, op::DecideStep>;
 
 inline op::Outputs outputs_of(const Op& op) {
   return std::visit([](const auto& kind) { return kind.outputs(); }, op);

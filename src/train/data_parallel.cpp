@@ -63,7 +63,7 @@ const Tensor& DataParallel::buffer(std::string_view name) const {
 
 Future<double> DataParallel::take_loss() {
   trainer().warnings.look();
-  const Tensor& totals = trainer_->totals;
+  const Tensor& totals = trainer_->copies[0].loss_sums;
   Future<double> mean = (select(totals, 0, 0) / select(totals, 0, 1)).item<double>();
   fill_(totals, 0);
   return mean;

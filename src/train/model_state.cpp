@@ -38,6 +38,7 @@ ModelState::ModelState(const Worker& worker, std::shared_ptr<const FlatLayout> s
       steps(worker.zeros({}, DType::i64)),
       skipped_steps(worker.zeros({}, DType::i64)),
       gradient_norm(worker.zeros({}, DType::f64)),
+      loss_sums(worker.zeros({2}, DType::f64)),
       latch(worker.zeros({})) {
   while (moments.size() < layout->settings.moments().size())
     moments.push_back(worker.zeros({layout->trained_end}));
@@ -118,7 +119,7 @@ ClearedError clear_step_errors(std::span<const ModelState> models, const Tensors
       // Updates have run since a failure that the latch has seen, but have changed nothing.
       if (error && !intact && !(latched && raises_a_flag(*error))) all.intact = false;
     }
-    for (const Tensor& tensor : {model.gradient, model.gradient_norm}) {
+    for (const Tensor& tensor : {model.gradient, model.gradient_norm, model.loss_sums}) {
       if (clear(tensor).error) fill_(tensor, 0);
     }
     for (const auto& [type, each] : model.buffers) clear(each.live);

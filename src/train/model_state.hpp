@@ -38,8 +38,10 @@ struct ModelState {
   /// For each chunk of the trained parameters. Undefined if all are treated as usual.
   Tensor weight_decays, rate_factors;
 
-  // These are scalars.
+  /// These are scalars.
   Tensor rate, steps, skipped_steps, gradient_norm;
+  /// f64 [2]: the loss and the items of the steps that have counted.
+  Tensor loss_sums;
   /// It is 1 from a step that has failed on the device until its error is cleared. No update counts
   /// then.
   Tensor latch;

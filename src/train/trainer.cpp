@@ -41,7 +41,7 @@ Trainer::Trainer(Group members, const std::vector<Parameter>& parameters, DataPa
     : group(std::move(members)),
       layout(layout_for(parameters, options)),
       copies(copies_for(group, layout)),
-      totals(copies[0].worker.zeros({2}, DType::f64)),
+
       warnings(group.rank_of(copies[0].worker) == 0 ? copies.data() : nullptr),
       model_(std::move(model)),
       records_(options.record),
@@ -62,9 +62,7 @@ void Trainer::broadcast_state() const {
 }
 
 ClearedError Trainer::clear_error() {
-  Tensors others = has_accumulated ? accumulated_ : Tensors{};
-  others.push_back(totals);
-  ClearedError all = clear_step_errors(copies, others);
+  ClearedError all = clear_step_errors(copies, has_accumulated ? accumulated_ : Tensors{});
   programs_.release_inputs();
   // An update may have failed on some workers only. If this fails too, it changes nothing.
   broadcast_state();
@@ -192,13 +190,11 @@ void Trainer::send_pass(const Batch& batch, bool updates) {
   if (updates) broadcast_buffers();
   for (std::size_t member = 0; member < copies.size(); ++member) {
     const ModelState& copy = copies[member];
-    if (!updates) {
+    if (updates) {
+      update_weights(copy, examine_gradient(copy));
+    } else {
       copy_(accumulated_[member], copy.gradient);
-      continue;
     }
-    const Tensor counts = update_weights(copy, examine_gradient(copy), items_of(copy));
-    if (member == 0)
-      add_(totals, where(counts, cast(slice(copy.gradient, 0, 0, 2), DType::f64), 0));
   }
 }
 

@@ -31,8 +31,6 @@ class Trainer {
   const Group group;
   const std::shared_ptr<const FlatLayout> layout;
   const std::vector<ModelState> copies;
-  /// The sum of the losses and the number of items, on the first copy's worker.
-  const Tensor totals;
   SkipWarnings warnings;
   bool has_accumulated = false;
 

@@ -9,9 +9,8 @@ namespace troupe::detail {
 /// gradient's norm.
 Tensor examine_gradient(const ModelState& model);
 
-/// Updates the model by its gradient over `items`, at its `rate`, unless the step must not count.
-/// `norm` is that of all of the model's parts. Returns whether it has counted, as a bool on the
-/// device.
-Tensor update_weights(const ModelState& model, const Tensor& norm, const Tensor& items = {});
+/// Updates the model by its gradient at its `rate`, unless the step must not count. The gradient is
+/// divided by its number of items, if that is not 0. `norm` is that of all of the model's parts.
+void update_weights(const ModelState& model, const Tensor& norm);
 
 }  // namespace troupe::detail

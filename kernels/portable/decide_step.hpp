@@ -1,0 +1,62 @@
+// Decides whether an optimiser's step counts.
+#pragma once
+
+#include "kernels/portable/rows.hpp"
+
+namespace troupe::detail::kernels {
+
+struct StepDecision {
+  StepDecision(const op::DecideStep& options, Views views)
+      : options(options),
+        counts(views[0].as<bool>()),
+        scalars(views[1].as<float>()),
+        steps(views[2].as<Index>()),
+        skipped_steps(views[3].as<Index>()),
+        mean_norm(views[4].as<double>()),
+        sums(views[5].as<double>()),
+        norm(views[10].as<float>()),
+        latch(views[11].as<float>()),
+        rate(views[12].as<float>()),
+        loss_and_items(views[13].as<float>()) {}
+
+  static TROUPE_SHARED bool is_usable(float x) { return x >= 0 && x < -least<float>(); }
+
+  TROUPE_SHARED void operator()(Index /*only*/) const {
+    // All loads come first, so that they are in flight together.
+    const float loss = loss_and_items[0], items = loss_and_items[1], length = *norm, pace = *rate;
+    const double loss_so_far = sums[0], items_so_far = sums[1];
+    const Index earlier = *steps, skipped = *skipped_steps;
+    const bool healthy = *latch == 0;
+
+    const float share = items == 0 ? 1 : 1 / items;
+    const bool finite = is_usable(length * share) && is_usable(pace);
+    *counts = healthy && finite;
+    if (healthy) *mean_norm = length * share;
+    if (healthy && !finite) *skipped_steps = skipped + 1;
+    if (healthy && finite) {
+      *steps = earlier + 1;
+      sums[0] = loss_so_far + loss;
+      sums[1] = items_so_far + items;
+    }
+    const auto correction = [&](double beta) {
+      return beta == 0 ? 1 : 1 - std::pow(beta, static_cast<double>(earlier + 1));
+    };
+    scalars[0] = lesser_of(share, options.clip_norm / length);
+    scalars[1] = static_cast<float>(pace / correction(options.beta1));
+    scalars[2] = static_cast<float>(1 / std::sqrt(correction(options.beta2)));
+  }
+
+  op::DecideStep options;
+  bool* counts;
+  float* scalars;
+  Index *steps, *skipped_steps;
+  double *mean_norm, *sums;
+  const float *norm, *latch, *rate, *loss_and_items;
+};
+
+template <class Machine>
+void run(Machine& machine, const op::DecideStep& options, Views views, Flag* /*flag*/) {
+  machine.each(1, StepDecision(options, views));
+}
+
+}  // namespace troupe::detail::kernels
