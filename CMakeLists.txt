@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(troupe VERSION 0.1.0 DESCRIPTION "Actor-based multi-GPU workers" LANGUAGES CXX)
 
 set(TROUPE_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO if it is found")
+set(TROUPE_CUDNN AUTO CACHE STRING "Give attention cuDNN's kernels: ON, OFF, or AUTO")
 set(TROUPE_MPI AUTO CACHE STRING "Reach other processes through MPI: ON, OFF, or AUTO")
 option(TROUPE_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(TROUPE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
@@ -22,6 +23,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
 include(cmake/Dependencies.cmake)
 include(cmake/Cuda.cmake)
+include(cmake/Cudnn.cmake)
 include(cmake/Embed.cmake)
 include(cmake/Options.cmake)
 

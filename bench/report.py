@@ -5,6 +5,7 @@ target is missed.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import subprocess
@@ -20,6 +21,8 @@ ON_GPU = [
     "small_ops",
     "train",
     "kernels",
+    "ops",
+    "attention",
     "libraries",
     "parallel",
     "between",
@@ -27,6 +30,8 @@ ON_GPU = [
 ]
 ANYWHERE = ["idle", "soak", "scaling"]
 WITH_TORCH = ["small_ops", "train", "kernels"]
+# Their peers read what the C++ program has printed, and check its results too.
+CHECKED_BY_TORCH = ["ops", "attention"]
 Row = dict[str, Any]
 
 
@@ -49,11 +54,15 @@ def commands(program: Path, gpu_count: int) -> list[list[str]]:
     return [[*start, str(count), str(program)] for count in (2, 4, 8)]
 
 
-def measure(command: list[str], failed: list[str]) -> list[Row]:
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+def measure(command: list[str], failed: list[str], cases: list[str]) -> list[Row]:
+    """It gives the command the descriptions in `cases`, and adds those that it prints."""
+    given = "\n".join(cases)
+    done = subprocess.run(command, input=given, stdout=subprocess.PIPE, text=True, check=False)
     if done.returncode != 0:
         failed.append(" ".join(command))
-    rows = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    lines = done.stdout.splitlines()
+    cases += [line for line in lines if line.startswith('{"case"')]
+    rows = [json.loads(line) for line in lines if line.startswith('{"workload"')]
     for row in rows:
         spread = f"[{row['low']:.5g}, {row['high']:.5g}]"
         figure = f"{row['median']:9.5g} {spread:19} {row['unit']}"
@@ -92,14 +101,18 @@ def main() -> None:
         if name in ON_GPU and gpu is None:
             print(f"{name}: skipped, since it needs a GPU and a build with CUDA")
             continue
+        cases: list[str] = []
         for command in commands(options.programs.resolve() / name, len(gpus)):
-            rows += measure(command, failed)
+            rows += measure(command, failed, cases)
         libtorch = options.programs.resolve() / f"{name}_libtorch"
         if libtorch.exists() and not options.no_torch:
-            rows += measure([str(libtorch)], failed)
-        if name in WITH_TORCH and not options.no_torch:
-            peer = Path(__file__).with_name("torch_peer.py")
-            theirs = measure([sys.executable, str(peer), name], failed)
+            rows += measure([str(libtorch)], failed, cases)
+        if name in WITH_TORCH + CHECKED_BY_TORCH and not options.no_torch:
+            peer = Path(__file__).with_name(f"torch_{'peer' if name in WITH_TORCH else name}.py")
+            has_torch = importlib.util.find_spec("torch") is not None
+            theirs = (
+                measure([sys.executable, "-B", str(peer), name], failed, cases) if has_torch else []
+            )
             rows += theirs
             if not theirs:
                 print(f"{name}: no figures for PyTorch; is it installed, with CUDA?")

@@ -55,6 +55,20 @@ def between(
     return Target((workload, above), (workload, below), at_least, at_most)
 
 
+def op_targets(results: Results, workload: str) -> Iterator[Target]:
+    is_timed = results.get((workload, "torch"), {}).get("median", 0) > 20
+    yield between(workload, "torch", "troupe", at_least=0.95 if is_timed else None)
+    yield between(workload, "copy", "troupe", at_least=0.75)
+
+
+def attention_targets(workload: str) -> Iterator[Target]:
+    yield between(workload, "troupe", "cudnn", at_most=1.05)
+    is_own = "f32" in workload or "32,768" in workload
+    yield between(
+        workload, "troupe", "torch", at_most=1 if "one query" in workload else 2 if is_own else None
+    )
+
+
 def targets(results: Results) -> Iterator[Target]:
     yield Target(("send", "troupe"), ("send", "raw"), at_most=0.125, statistic="mean")
     yield between("op and wait, awake", "troupe", "raw", at_most=1.5)
@@ -81,6 +95,10 @@ def targets(results: Results) -> Iterator[Target]:
             yield between(workload, "independent", peer, at_least=0.85)
         elif peer == "ten times":
             yield between(workload, peer, "once", at_most=15)
+        elif peer == "workspace":
+            yield between(workload, peer, "limit", at_most=1)
+            half = f"attention memory, {int(workload.split()[-1]) // 2}"
+            yield Target((workload, "peak"), (half, "peak"), at_most=2.2)
         elif peer == "ideal":
             yield between(workload, peer, "troupe", at_least=0.9)
 
@@ -92,6 +110,10 @@ def targets(results: Results) -> Iterator[Target]:
                 yield between(workload, "troupe", "raw", at_most=most)
         if workload.startswith("expression"):
             yield Target(ours, copy, at_least=0.8)
+        elif workload.startswith("op ") and not workload.startswith("op and wait"):
+            yield from op_targets(results, workload)
+        elif workload.startswith("attention "):
+            yield from attention_targets(workload)
         elif workload.startswith("kernel"):
             # Softmax has to read a row twice if no block can hold it.
             twice = "softmax" in workload and workload.endswith("x4194304")

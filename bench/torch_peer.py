@@ -1,7 +1,7 @@
 """PyTorch's side of the benchmarks, with the same work as the C++ programs of the same names.
 
 It takes those names as arguments, and prints a line of JSON for each measurement.
-Without PyTorch or a GPU it prints nothing.
+Without a GPU it prints nothing.
 """
 
 import copy
@@ -10,10 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 
-try:
-    import torch
-except ImportError:
-    sys.exit(0)
+import torch
 
 Work = Callable[[], object]
 ROUNDS = 7

@@ -80,7 +80,43 @@ struct Sigmoid : Formula<1, Domain::floating> { TROUPE_APPLY(W x) { return quick
 struct SigmoidGrad : Formula<2, Domain::floating> { TROUPE_APPLY(W error, W y) { return error * y * (1 - y); } };
 struct Tanh : Formula<1, Domain::floating> { TROUPE_APPLY(W x) { return std::tanh(x); } };
 struct TanhGrad : Formula<2, Domain::floating> { TROUPE_APPLY(W error, W y) { return error * (1 - (y * y)); } };
+struct Silu : Formula<1, Domain::floating> { TROUPE_APPLY(W x) { return x * Sigmoid::apply(x); } };
+
+struct Rsqrt : Formula<1, Domain::floating> { TROUPE_APPLY(W x) { return 1 / std::sqrt(x); } };
+struct RsqrtGrad : Formula<2, Domain::floating> { TROUPE_APPLY(W error, W y) { return error * W(-0.5) * y * y * y; } };
+struct Sin : Formula<1, Domain::floating> { TROUPE_APPLY(W x) { return std::sin(x); } };
+struct SinGrad : Formula<2, Domain::floating> { TROUPE_APPLY(W error, W x) { return error * std::cos(x); } };
+struct Cos : Formula<1, Domain::floating> { TROUPE_APPLY(W x) { return std::cos(x); } };
+struct CosGrad : Formula<2, Domain::floating> { TROUPE_APPLY(W error, W x) { return -error * std::sin(x); } };
+struct Erf : Formula<1, Domain::floating> { TROUPE_APPLY(W x) { return std::erf(x); } };
+// NOLINTNEXTLINE(modernize-use-std-numbers): NVRTC has no <numbers>. It is 2 / sqrt(pi).
+struct ErfGrad : Formula<2, Domain::floating> { TROUPE_APPLY(W error, W x) { return error * W(1.1283791670955126) * std::exp(-x * x); } };
 // clang-format on
+
+struct SiluGrad : Formula<2, Domain::floating> {
+  TROUPE_APPLY(W error, W x) {
+    const W gate = Sigmoid::apply(x);
+    const W bell = gate * (1 - gate);
+    return error * (gate + (bell == 0 ? 0 : bell * x));
+  }
+};
+
+struct ExactGelu : Formula<1, Domain::floating> {
+  TROUPE_APPLY(W x) { return x * gate(x); }
+
+  /// The normal distribution's share below x.
+  template <class W>
+  static TROUPE_SHARED W gate(W x) {
+    return W(0.5) * (1 + std::erf(x * W(0.7071067811865476)));
+  }
+};
+
+struct ExactGeluGrad : Formula<2, Domain::floating> {
+  TROUPE_APPLY(W error, W x) {
+    const W density = W(0.3989422804014327) * std::exp(W(-0.5) * x * x);
+    return error * (ExactGelu::gate(x) + (density == 0 ? 0 : density * x));
+  }
+};
 
 /// The tanh form, which is what cuBLASLt's epilogue computes. (1 + tanh u) / 2 is sigmoid(2u).
 struct Gelu : Formula<1, Domain::floating> {
@@ -144,7 +180,8 @@ namespace formula {
 using All = FormulaList<Identity, Add, Sub, Mul, Div, Maximum, Minimum, Axpby, Descend, Neg, Abs,
                         Clamp, Exp, Log, LogFloored, Sqrt, Pow, Equal, NotEqual, Less, LessEqual,
                         Greater, GreaterEqual, And, Or, Not, Where, Mask, Relu, ReluGrad, Sigmoid,
-                        SigmoidGrad, Tanh, TanhGrad, Gelu, GeluGrad>;
+                        SigmoidGrad, Tanh, TanhGrad, Gelu, GeluGrad, Silu, SiluGrad, ExactGelu,
+                        ExactGeluGrad, Erf, ErfGrad, Sin, SinGrad, Cos, CosGrad, Rsqrt, RsqrtGrad>;
 }
 using Formulas = formula::All;
 

@@ -14,6 +14,12 @@
 #include <cuda_fp16.h>
 #endif
 
+#ifdef __CUDA_ARCH__
+#define TROUPE_UNROLL _Pragma("unroll")
+#else
+#define TROUPE_UNROLL
+#endif
+
 namespace troupe::detail::kernels {
 
 template <class T>
@@ -127,6 +133,17 @@ auto with_bits(DType type, const Visit& visit) {
   return size_of(type) == 4 ? visit(std::uint32_t{}) : visit(std::uint64_t{});
 }
 
+/// `with_type` for kernels.
+template <class Visit>
+TROUPE_SHARED auto with_stored_type(DType type, const Visit& visit) {
+  switch (type) {
+    case DType::boolean:
+      return visit(bool{});
+      TROUPE_INTEGER_CASES(visit)
+      TROUPE_FLOATING_CASES(visit)
+  }
+}
+
 /// Element `at` of an array whose type is known only at run time.
 template <class W>
 TROUPE_SHARED W load(const void* data, DType type, Index at) {
@@ -143,13 +160,7 @@ TROUPE_SHARED W load(const void* data, DType type, Index at) {
 /// Calls `use` with `value`, narrowed to a type that is known only at run time.
 template <class W, class Use>
 TROUPE_SHARED void with_value_as(DType type, W value, const Use& use) {
-  const auto convert = [&](auto tag) { use(narrow<decltype(tag)>(value)); };
-  switch (type) {
-    case DType::boolean:
-      return convert(bool{});
-      TROUPE_INTEGER_CASES(convert)
-      TROUPE_FLOATING_CASES(convert)
-  }
+  with_stored_type(type, [&](auto tag) { use(narrow<decltype(tag)>(value)); });
 }
 
 template <class W>
@@ -160,6 +171,30 @@ TROUPE_SHARED void store(void* data, DType type, Index at, W value) {
 
 #undef TROUPE_FLOATING_CASES
 #undef TROUPE_INTEGER_CASES
+
+/// On a GPU, f32 takes the hardware's exponential. For arguments that are not positive, that is
+/// good to a few units in the last place for every result large enough to matter beside 1.
+template <class W>
+TROUPE_SHARED W exponential(W x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<W, float>) {
+    return __expf(x);
+  } else
+#endif
+  {
+    return std::exp(x);
+  }
+}
+
+/// a b + c. A GPU rounds it once, so it is not for formulas whose bits are promised.
+template <class W>
+TROUPE_SHARED W multiply_add(W a, W b, W c) {
+#ifdef __CUDA_ARCH__
+  return std::fma(a, b, c);
+#else
+  return (a * b) + c;
+#endif
+}
 
 /// No value of W is less.
 template <class W>

@@ -3,8 +3,8 @@
 
 build_packages=(g++ cmake ninja-build ccache libcaf-dev libconcurrentqueue-dev libopenblas-dev
   libfmt-dev libcli11-dev zlib1g-dev libopenmpi-dev openmpi-bin nlohmann-json3-dev libdlpack-dev
-  dataset-fashion-mnist)
-test_packages=(libgtest-dev libgmock-dev git python3-venv dpkg-dev file)
+  python3-venv dataset-fashion-mnist)
+test_packages=(libgtest-dev libgmock-dev git dpkg-dev file)
 lint_packages=(clang-format-19 clang-tidy-22 jq shellcheck)
 
 install_packages() {
@@ -39,9 +39,22 @@ install_python_packages() {
   "$root/build/python-tools/bin/pip" install --quiet --disable-pip-version-check "$@"
 }
 
+# install_cudnn FOLDER: NVIDIA's wheels, for whatever CMake has looked for there and not found.
+install_cudnn() {
+  local cache=$1/CMakeCache.txt wheels=() nvcc
+  if grep -q '^CUDNN_FRONTEND_DIR:.*NOTFOUND' "$cache"; then wheels+=(nvidia-cudnn-frontend==1.18.0); fi
+  if grep -Eq '^CUDNN_(INCLUDE_DIR|LIBRARY):.*NOTFOUND' "$cache"; then
+    nvcc=$(sed -n 's/^CUDAToolkit_NVCC_EXECUTABLE:.*=//p' "$cache")
+    wheels+=("nvidia-cudnn-cu$("$nvcc" --version | grep -oP 'release \K[0-9]+')==9.19.0.56")
+  fi
+  ((${#wheels[@]} > 0)) || return 1
+  echo "Installing into $1/cudnn: ${wheels[*]}"
+  install_python_packages --no-deps --only-binary :all: --upgrade --target "$1/cudnn" "${wheels[@]}"
+}
+
 # configure FOLDER [cmake flags]. TROUPE_CMAKE_FLAGS adds the user's own.
 configure() {
-  local folder=$1 flags=() users_flags log
+  local folder=$1 flags=() users_flags log status=0
   read -ra users_flags <<<"${TROUPE_CMAKE_FLAGS:-}"
   if [[ ! -f $folder/CMakeCache.txt ]]; then
     if command -v ninja >/dev/null; then flags+=(-G Ninja); fi
@@ -50,8 +63,13 @@ configure() {
     fi
   fi
   export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
-  if ! log=$(cmake -S "$root" -B "$folder" --no-warn-unused-cli "${flags[@]}" "${@:2}" \
-    "${users_flags[@]}" 2>&1); then
+  local command=(cmake -S "$root" -B "$folder" --no-warn-unused-cli "${flags[@]}" "${@:2}" "${users_flags[@]}")
+  log=$("${command[@]}" 2>&1) || status=$?
+  if [[ -f $folder/CMakeCache.txt ]] && install_cudnn "$folder"; then
+    status=0
+    log=$("${command[@]}" 2>&1) || status=$?
+  fi
+  if ((status != 0)); then
     echo "$log" >&2
     return 1
   fi

@@ -40,7 +40,7 @@ SHARED_WITH_EXAMPLES = ["bench/collective_case.hpp", "bench/raw_nccl.hpp"]
 # The only places in the library that may include another library's headers.
 OWNERS = {
     r"caf/|concurrentqueue/": ("src/actors/",),
-    r"cuda|cublas|nccl|nvrtc|nvtx": ("src/device/cuda/", "kernels/", "include/troupe/cuda.hpp"),
+    r"cuda|cublas|cudnn|nccl|nvrtc|nvtx": ("src/device/cuda/", "kernels/", "include/troupe/cuda.hpp"),
     r"mpi\.h": ("src/device/mpi.cpp",),
 }
 INCLUDE = re.compile(r'\s*#\s*include\s*[<"]([^>"]+)[>"]')

@@ -1,6 +1,6 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp ${PROJECT_SOURCE_DIR}/kernels/*.cpp)
 # These depend on what was found, and are added below.
-list(FILTER sources EXCLUDE REGEX "/device/(cuda/[^/]+|no_cuda.cpp|mpi.cpp|no_mpi.cpp)$")
+list(FILTER sources EXCLUDE REGEX "/device/(cuda/.+|no_cuda.cpp|mpi.cpp|no_mpi.cpp)$")
 
 # The tests link these directly, since the library exports only the public API.
 add_library(troupe_objects OBJECT ${sources})
@@ -31,13 +31,19 @@ if(TROUPE_HAS_CUDA)
     ${NCCL_INCLUDE_DIR} ${CMAKE_CURRENT_BINARY_DIR}/generated)
   target_link_libraries(troupe_objects PUBLIC
     CUDA::cudart CUDA::cublas CUDA::cublasLt CUDA::nvrtc ${NCCL_LIBRARY} ${CMAKE_DL_LIBS})
+if(TROUPE_HAS_CUDNN)
+    target_sources(troupe_objects PRIVATE device/cuda/cudnn/plan.cpp)
+    target_link_libraries(troupe_objects PUBLIC troupe_cudnn)
+  else()
+    target_sources(troupe_objects PRIVATE device/cuda/cudnn/absent.cpp)
+  endif()
 else()
   target_sources(troupe_objects PRIVATE device/no_cuda.cpp)
 endif()
 
 troupe_compile_by_folder(troupe_objects)
 # The loops above the kernels run over a handful of axes, where vectorising costs more than it saves.
-foreach(folder core api train pipeline io job)
+foreach(folder core api train pipeline io job cudnn)
   set_source_files_properties(
     ${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/troupe_objects.dir/Unity/unity_UnifiedSource_${folder}_cxx.cxx
     PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)

@@ -2,6 +2,8 @@
 // rounding, whatever the tensor's strides.
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <variant>
 
 #include <troupe/core/generator.hpp>
@@ -46,5 +48,17 @@ using Distribution =
 /// `Worker::random` makes a new tensor.
 Tensor random_(const Tensor& tensor, const Distribution& distribution,
                Generator* generator = nullptr);
+
+struct SampleOptions {
+  /// Divides the logits. 0 always takes the greatest.
+  double temperature = 1;
+  /// Only so many of the greatest have a chance.
+  std::optional<std::int64_t> top_k{};
+};
+
+/// Draws a position along the last axis, by the softmax of the logits. The result is i64, and loses
+/// that axis.
+Tensor sample(const Tensor& logits, const SampleOptions& options = {},
+              Generator* generator = nullptr, const Into& out = {});
 
 }  // namespace troupe

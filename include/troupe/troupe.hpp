@@ -7,6 +7,7 @@
 #include <troupe/interop.hpp>
 #include <troupe/launch.hpp>
 #include <troupe/loader.hpp>
+#include <troupe/ops/attention.hpp>
 #include <troupe/ops/copy.hpp>
 #include <troupe/ops/elementwise.hpp>
 #include <troupe/ops/indexing.hpp>

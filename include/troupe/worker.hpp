@@ -95,6 +95,8 @@ class Worker {
 
   /// Blocks until the worker has taken in what was sent so far.
   MemoryInfo memory() const;
+  /// The peaks of `MemoryInfo` start again, from what is in use after the ops so far.
+  void reset_peak_memory() const;
   /// Blocks until its work has finished, and gives its cached memory back to the driver.
   void release_cached_memory() const;
   /// Calls `Options::on_memory_pressure` before an allocation takes `MemoryInfo::in_use` past this.

@@ -7,7 +7,7 @@
 #include <cstring>
 
 #include "kernels/cuda/launch.hpp"
-#include "kernels/numeric.hpp"
+#include "kernels/pack.hpp"
 
 namespace troupe::detail::kernels {
 
@@ -37,81 +37,6 @@ __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/// N adjacent elements that move in one instruction.
-template <class T, int N>
-struct alignas(sizeof(T) * N) Pack {
-  T at[N];  // NOLINT(*-avoid-c-arrays): a std::array would lose the wide access.
-};
-
-/// Elements in 16 bytes, the widest access that a thread has.
-template <class T>
-inline constexpr int pack_size = 16 / sizeof(T);
-
-template <int N, class T>
-__device__ __forceinline__ Pack<T, N> load_pack(const T* address) {
-  if constexpr (sizeof(T) * N == 16) {
-    // As words: left to itself, the compiler splits a pack of small structs into narrow loads.
-    const uint4 words = *reinterpret_cast<const uint4*>(address);
-    Pack<T, N> pack;
-    memcpy(&pack, &words, sizeof(words));
-    return pack;
-  } else {
-    return *reinterpret_cast<const Pack<T, N>*>(address);
-  }
-}
-
-template <class T, int N>
-__device__ __forceinline__ void store_pack(T* address, const Pack<T, N>& pack) {
-  if constexpr (sizeof(T) * N == 16) {
-    uint4 words;
-    memcpy(&words, &pack, sizeof(words));
-    *reinterpret_cast<uint4*>(address) = words;
-  } else {
-    *reinterpret_cast<Pack<T, N>*>(address) = pack;
-  }
-}
-
-/// For global memory. Given a plain store, the compiler may write each word as soon as it has it.
-template <class T, int N>
-__device__ __forceinline__ void write_pack(T* address, const Pack<T, N>& pack) {
-  if constexpr (sizeof(T) * N == 16) {
-    uint4 words;
-    memcpy(&words, &pack, sizeof(words));
-    asm("st.global.wb.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words.x), "r"(words.y),
-        "r"(words.z), "r"(words.w)
-        : "memory");
-  } else {
-    store_pack(address, pack);
-  }
-}
-
-/// `narrow` for each. Converting halves in pairs is several times faster, and gives the same bits.
-template <class T, class W, int N>
-__device__ __forceinline__ Pack<T, N> narrow_pack(const Pack<W, N>& values) {
-  Pack<T, N> result;
-  if constexpr (is_half<T> && N % 2 == 0) {
-#pragma unroll
-    for (int j = 0; j < N; j += 2) {
-      if constexpr (std::is_same_v<T, Half>) {
-        const __half2_raw pair = __floats2half2_rn(values.at[j], values.at[j + 1]);
-        memcpy(&result.at[j], &pair, sizeof(pair));
-      } else {
-        const __nv_bfloat162_raw pair = __floats2bfloat162_rn(values.at[j], values.at[j + 1]);
-        memcpy(&result.at[j], &pair, sizeof(pair));
-      }
-    }
-  } else {
-#pragma unroll
-    for (int j = 0; j < N; ++j) result.at[j] = narrow<T>(values.at[j]);
-  }
-  return result;
-}
-
-/// Whether rows that start at `data`, `stride` elements apart, all start on a pack of `n`.
-inline bool packs_align(const void* data, DType type, Index stride, int n) {
-  return reinterpret_cast<std::uintptr_t>(data) % (n * size_of(type)) == 0 && stride % n == 0;
-}
-
 inline unsigned blocks_for(Index items, Index per_block) {
   return static_cast<unsigned>(divide_up(items, per_block));
 }
@@ -124,6 +49,13 @@ inline int power_of_two(Index wanted, int low, int high) {
 
 __device__ __forceinline__ Index global_thread() {
   return (static_cast<Index>(blockIdx.x) * blockDim.x) + threadIdx.x;
+}
+
+/// The shared memory whose size the launch gives.
+template <class T>
+__device__ __forceinline__ T* dynamic_shared() {
+  extern __shared__ uint4 dynamic_words[];  // NOLINT(*-avoid-c-arrays): CUDA's syntax
+  return reinterpret_cast<T*>(dynamic_words);
 }
 
 /// Threads that share a row: a power of two of lanes within a warp, or else the whole block.
@@ -141,13 +73,19 @@ struct Team {
   /// This team's number in the grid.
   __device__ Index index() const { return global_thread() >> (__ffs(size) - 1); }
 
+  /// For a team within a warp.
+  __device__ unsigned members() const {
+    return ~0U >> (warp_threads - size) << ((threadIdx.x % warp_threads) - lane);
+  }
+  __device__ void synchronize() const {
+    size <= warp_threads ? __syncwarp(members()) : __syncthreads();
+  }
+
   /// Every thread gets the same result, so long as `merge` is commutative.
   template <class S, class Merge>
   __device__ __forceinline__ S reduce(S value, const Merge& merge) const {
     if (size <= warp_threads) {
-      const unsigned members = ~0U >> (warp_threads - size)
-                                          << ((threadIdx.x % warp_threads) - lane);
-      return butterfly(value, size, members, merge);
+      return butterfly(value, size, members(), merge);
     }
     __shared__ std::array<S, warp_threads> of_warp;
     const int warps = size / warp_threads;
@@ -170,7 +108,7 @@ struct Team {
   int size;
   int lane;
 
- private:
+  /// Over groups of `width` lanes of a warp.
   template <class S, class Merge>
   static __device__ __forceinline__ S butterfly(S value, int width, unsigned members,
                                                 const Merge& merge) {

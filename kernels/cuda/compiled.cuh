@@ -15,6 +15,9 @@ inline float exp(float x) { return expf(x); }
 inline float log(float x) { return logf(x); }
 inline float sqrt(float x) { return sqrtf(x); }
 inline float tanh(float x) { return tanhf(x); }
+inline float sin(float x) { return sinf(x); }
+inline float cos(float x) { return cosf(x); }
+inline float erf(float x) { return erff(x); }
 inline float pow(float a, float b) { return powf(a, b); }
 }  // namespace std
 

@@ -228,8 +228,7 @@ class Walker {
 template <int P>
 __global__ void __launch_bounds__(most_threads, 8) fused_vector(const __grid_constant__ Job job) {
   follow_predecessor();
-  extern __shared__ Floats shared_cells[];  // NOLINT(*-avoid-c-arrays): CUDA's syntax
-  Walker<P> walker(job, shared_cells);
+  Walker<P> walker(job, dynamic_shared<Floats>());
   walker.load_places();
 #pragma unroll 1
   for (int i = 0; i < job.step_count; ++i) walker.take(job.steps[i]);

@@ -20,6 +20,9 @@ struct Grid {
   bool compiled = false;
 };
 
+/// What a block may have on the current GPU.
+int most_shared_bytes();
+
 /// Where kernels run: a stream, or a graph that is being built or updated.
 class Queue {
  public:
@@ -50,26 +53,47 @@ const void* some_strided_map();
 const void* some_vector_fused();
 const void* some_strided_fused();
 
-/// Whether the current GPU's code has the instructions that `try_thin_product` needs.
-bool has_thin_product();
+/// Whether the current GPU's code has the instructions that the next three need.
+bool has_tensor_core_code();
 bool try_thin_product(Queue& queue, const op::Matmul& matmul, std::span<const View> views);
+/// False for f64, and for heads of over 512 bytes.
+bool try_attention(Queue& queue, const op::Attention& attention, std::span<const View> views,
+                   Flag* flag);
+bool try_attention_grad(Queue& queue, const op::AttentionGrad& grad, std::span<const View> views,
+                        Flag* flag);
 
 void launch_reduce(Queue& queue, const op::Reduce& reduce, std::span<const View> views);
-void launch_softmax(Queue& queue, const op::Softmax& softmax, std::span<const View> views);
-/// False if a row is too long for a block's registers.
+/// An `op::Cumsum` whose inner size is 1.
+void launch_row_scan(Queue& queue, std::span<const View> views);
+/// False for a k of several thousand.
+bool try_top_k(Queue& queue, std::span<const View> views);
+
+/// The ops of portable/row_op.hpp. The three functions after it take the rows that they are faster
+/// for.
+using RowOp = std::variant<op::Softmax, op::SoftmaxGrad, op::CrossEntropy, op::Norm, op::NormGrad>;
+void launch_row_op(Queue& queue, const RowOp& op, std::span<const View> views, Flag* flag);
+bool try_softmax(Queue& queue, const op::Softmax& softmax, std::span<const View> views);
 bool try_cross_entropy(Queue& queue, const op::CrossEntropy& options, std::span<const View> views,
                        Flag* flag);
-struct SortItem;
-/// Scratch space for `count` items, with the room that sorting them takes behind it.
-SortItem* sort_space(Queue& queue, Index count);
-void launch_sort(Queue& queue, SortItem* items, Index count);
+bool try_norm_grad(Queue& queue, const op::NormGrad& norm, std::span<const View> views);
+
+/// Pairs before and after they are sorted, and the room that this takes.
+struct SortSpace {
+  Index count = 0;
+  std::uint64_t *keys = nullptr, *sorted_keys = nullptr;
+  Index *values = nullptr, *sorted_values = nullptr;
+  std::byte *spare = nullptr, *more = nullptr;
+  std::size_t spare_bytes = 0;
+};
+SortSpace sort_space(Queue& queue, Index count, std::size_t more);
+void launch_sort(Queue& queue, const SortSpace& space, int bits);
 
 /// The ops that run as portable kernels on a GPU, always or where their own kernel declines. An op
 /// that is listed here and has no portable kernel does not compile.
 using PortableOp =
-    std::variant<op::SoftmaxGrad, op::LayerNorm, op::LayerNormGrad, op::CrossEntropy,
-                 op::GatherRows, op::ScatterAddRows, op::OneHot, op::ExpandFrames, op::TopK,
-                 op::Arange, op::Random, op::Combine, op::LatchFailure, op::DecideStep>;
+    std::variant<op::Attention, op::AttentionGrad, op::Rotary, op::Cumsum, op::GatherRows,
+                 op::ScatterRows, op::OneHot, op::ExpandFrames, op::TopK, op::Arange, op::Random,
+                 op::Combine, op::LatchFailure, op::DecideStep>;
 void launch_portable(Queue& queue, const PortableOp& op, std::span<const View> views, Flag* flag);
 
 }  // namespace troupe::detail::kernels

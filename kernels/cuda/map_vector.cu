@@ -1,4 +1,4 @@
-// Element-wise kernels at memory speed, for f32 and the half types in aligned rows.
+// Element-wise kernels at memory speed, for f32, the half types and logic, in aligned rows.
 #include "kernels/cuda/common.cuh"
 #include "kernels/formulas.hpp"
 
@@ -41,7 +41,9 @@ __device__ __forceinline__ Pack<float, N> fetch(const Argument& argument, const 
     const Pack<T, N> pack = load_pack<N>(data);
 #pragma unroll
     for (int j = 0; j < N; ++j) {
-      if constexpr (std::is_integral_v<T>) {
+      if constexpr (std::is_same_v<T, bool>) {
+        values.at[j] = pack.at[j] ? 1.0F : 0.0F;
+      } else if constexpr (std::is_integral_v<T>) {
         values.at[j] = pack.at[j];
       } else {
         values.at[j] = widen(pack.at[j]);
@@ -171,7 +173,9 @@ struct TryFormula {
   void operator()(F /*formula*/) const {
     if constexpr (std::is_same_v<F, formula::Identity>) {
       launched = try_conversion(queue, plan);
-    } else if constexpr (F::domain != Domain::boolean) {
+    } else if constexpr (F::domain == Domain::boolean) {
+      launched = try_launch<F, bool, bool>(queue, plan);
+    } else {
       launched = with_fast_type(plan.type, [&]<class T>(T) {
         return try_launch<F, T, std::conditional_t<F::compares, bool, T>>(queue, plan);
       });

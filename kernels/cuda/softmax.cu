@@ -1,15 +1,10 @@
-// Softmax and its loss. Each row is read once, into registers or shared memory, or twice if it fits
-// neither.
+// Softmax and its loss, for the rows on which row_ops.cu would be slower: short ones, aligned ones
+// whose exponentials fit a block's registers, and a few very long ones, which are read twice.
 #include "kernels/cuda/common.cuh"
 #include "kernels/portable/softmax.hpp"
 
 namespace troupe::detail::kernels {
 namespace {
-
-// The hardware's exponential. Its argument is never positive here, where it is good to a few units
-// in the last place for every result large enough to matter in the row.
-__device__ __forceinline__ float exponential(float x) { return __expf(x); }
-__device__ __forceinline__ double exponential(double x) { return exp(x); }
 
 // A thread holds a row in its registers. It has at most `Width` elements, and at most `Spare`
 // fewer.
@@ -19,10 +14,10 @@ __global__ void __launch_bounds__(ShortRows::threads)
   follow_predecessor();
   using W = Wide<T>;
   __shared__ __align__(16) std::array<T, ShortRows::tile_bytes / sizeof(T)> tile;
-  const int columns = static_cast<int>(job.in.columns);
+  const int columns = static_cast<int>(job.x.columns);
   const Index top = Index{blockIdx.x} * rows_per_block;
-  const int rows = static_cast<int>(lesser_of<Index>(rows_per_block, job.in.count - top));
-  ShortRows::copy(tile.data(), job.in[top], rows * columns);
+  const int rows = static_cast<int>(lesser_of<Index>(rows_per_block, job.x.count - top));
+  ShortRows::copy(tile.data(), job.x[top], rows * columns);
   __syncthreads();
   for (int row = static_cast<int>(threadIdx.x); row < rows; row += ShortRows::threads) {
     T* x = &tile[row * columns];
@@ -105,16 +100,16 @@ __global__ void __launch_bounds__(max_block_threads)
   const Team team(team_size);
   // The last pass goes backwards, to start with what the first one left in the cache.
   const Index index =
-      Which == Pass::finish ? (job.in.count * parts) - 1 - team.index() : team.index();
+      Which == Pass::finish ? (job.x.count * parts) - 1 - team.index() : team.index();
   const Index row = Which == Pass::whole ? index : index / parts;
   const int step = team.size * N;
   const Index part = Which == Pass::whole ? 0 : index - (row * parts);
   const Index first = (part * step * packs) + (team.lane * N);
-  const int left = static_cast<int>(lesser_of<Index>(job.in.columns - first, step * packs));
+  const int left = static_cast<int>(lesser_of<Index>(job.x.columns - first, step * packs));
 
-  const T* in = job.in[row] + first;
+  const T* in = job.x[row] + first;
   T* out = job.out[row] + first;
-  if (row >= job.in.count) return;
+  if (row >= job.x.count) return;
   follow_predecessor();
   auto x = load_share<N, packs>(in, step, left);
   const W peak = Which == Pass::finish ? totals[row * parts].peak : peak_of(team, x);
@@ -171,10 +166,10 @@ __global__ void __launch_bounds__(max_block_threads)
   const Index row = team.index();
   const int step = team.size * N;
   const int first = team.lane * N;
-  const int left = static_cast<int>(job.logits.columns) - first;
-  const T* in = job.logits[row] + first;
-  T* out = job.gradient[row] + first;
-  if (row >= job.logits.count) return;
+  const int left = static_cast<int>(job.x.columns) - first;
+  const T* in = job.x[row] + first;
+  T* out = job.out[row] + first;
+  if (row >= job.x.count) return;
   follow_predecessor();
   auto x = load_share<N, Packs>(in, step, left);
   const Index label = job.labels[row];
@@ -221,27 +216,33 @@ bool is_tiny(const Queue& queue, const Rows<T>& rows) {
 
 template <int N, class T>
 bool try_launch(Queue& queue, const CrossEntropyRow<T>& job) {
-  const bool tiny = is_tiny<N>(queue, job.logits);
-  const Index threads = divide_up(job.logits.columns, Index{N} * packs_per_thread<N>);
-  if (threads > max_block_threads) return false;
+  const bool tiny = is_tiny<N>(queue, job.x);
+  const Index threads = divide_up(job.x.columns, Index{N} * packs_per_thread<N>);
+  constexpr int packs = N > 1 ? packs_per_thread<N> : 1;
+  if (!tiny && (N == 1 || threads < 4 || threads > max_block_threads)) return false;
   const int team = tiny ? warp_threads : power_of_two(threads, 4, max_block_threads);
-  launch_kernel(queue,
-                tiny ? cross_entropy_rows<T, N, 1> : cross_entropy_rows<T, N, packs_per_thread<N>>,
-                Team::grid_for(job.logits.count, team), job, team);
+  launch_kernel(queue, tiny ? cross_entropy_rows<T, N, 1> : cross_entropy_rows<T, N, packs>,
+                Team::grid_for(job.x.count, team), job, team);
   return true;
 }
 
 template <class T, int N, bool Log>
-void launch_parts(Queue& queue, const SoftmaxRow<T>& job) {
+bool try_parts(Queue& queue, const SoftmaxRow<T>& job) {
   using Totals = SoftmaxTotals<Wide<T>>;
-  const Index threads = divide_up(job.in.columns, Index{N} * packs_per_thread<N>);
-  const Index rows = job.in.count;
-  if (threads <= max_block_threads) {
-    const int team = power_of_two(threads, 4, max_block_threads);
-    launch_kernel(queue, softmax_parts<T, N, Pass::whole, Log>, Team::grid_for(rows, team), job,
-                  nullptr, 1, team);
-    return;
+  const Index threads = divide_up(job.x.columns, Index{N} * packs_per_thread<N>);
+  const Index rows = job.x.count;
+  if constexpr (N > 1) {
+    if (threads <= max_block_threads) {
+      const int team = power_of_two(threads, 4, max_block_threads);
+      launch_kernel(queue, softmax_parts<T, N, Pass::whole, Log>, Team::grid_for(rows, team), job,
+                    nullptr, 1, team);
+      return true;
+    }
   }
+  // Otherwise a block for each row fills the GPU, and holds enough of that row.
+  const Index bytes = job.x.columns * Index{sizeof(T)};
+  if (bytes <= (rows < queue.sm_count() / 2 ? 64 << 10 : Index{3} * most_shared_bytes()))
+    return false;
   const Index parts = divide_up(threads, block_threads);
   const auto blocks = static_cast<unsigned>(rows * parts);
   auto* totals = reinterpret_cast<Totals*>(queue.scratch(blocks * sizeof(Totals)));
@@ -251,37 +252,37 @@ void launch_parts(Queue& queue, const SoftmaxRow<T>& job) {
                 parts);
   launch_kernel(queue, softmax_parts<T, N, Pass::finish, Log>, {blocks, block_threads}, job, totals,
                 parts, block_threads);
+  return true;
 }
 
 template <class T>
-void launch(Queue& queue, const SoftmaxRow<T>& job) {
+bool try_launch(Queue& queue, const SoftmaxRow<T>& job) {
   constexpr int n = pack_size<T>;
   constexpr DType type = dtype_of<T>;
   const auto is_short = [](const Rows<T>& rows) {
     return ShortRows::fit(rows.data, type, rows.columns, rows.stride);
   };
-  if (is_short(job.in) && is_short(job.out)) {
-    const int rows =
-        ShortRows::rows_per_block(type, job.in.count, job.in.columns, queue.sm_count());
-    const Index columns = job.in.columns;
+  if (is_short(job.x) && is_short(job.out)) {
+    const int rows = ShortRows::rows_per_block(type, job.x.count, job.x.columns, queue.sm_count());
+    const Index columns = job.x.columns;
     const auto kernel = columns <= 4    ? softmax_short_rows<T, 4, 3>
                         : columns <= 8  ? softmax_short_rows<T, 8, 3>
                         : columns <= 12 ? softmax_short_rows<T, 12, 3>
                         : columns <= 20 ? softmax_short_rows<T, 20, 7>
                                         : softmax_short_rows<T, ShortRows::max_columns, 11>;
-    launch_kernel(queue, kernel, {blocks_for(job.in.count, rows), ShortRows::threads}, job, rows);
-  } else if (in_packs(job.in) && in_packs(job.out)) {
-    (job.log ? launch_parts<T, n, true> : launch_parts<T, n, false>)(queue, job);
-  } else {
-    (job.log ? launch_parts<T, 1, true> : launch_parts<T, 1, false>)(queue, job);
+    launch_kernel(queue, kernel, {blocks_for(job.x.count, rows), ShortRows::threads}, job, rows);
+    return true;
   }
+  if (in_packs(job.x) && in_packs(job.out))
+    return (job.log ? try_parts<T, n, true> : try_parts<T, n, false>)(queue, job);
+  return (job.log ? try_parts<T, 1, true> : try_parts<T, 1, false>)(queue, job);
 }
 
 }  // namespace
 
-void launch_softmax(Queue& queue, const op::Softmax& softmax, std::span<const View> views) {
-  with_floating(views[0].type, [&]<class T>(T) {
-    launch(queue, SoftmaxRow<T>{Rows<T>(views[0]), Rows<T>(views[1]), softmax.log});
+bool try_softmax(Queue& queue, const op::Softmax& softmax, std::span<const View> views) {
+  return with_floating(views[0].type, [&]<class T>(T) {
+    return try_launch(queue, SoftmaxRow<T>{{views[0], views[1]}, softmax.log});
   });
 }
 
@@ -290,8 +291,8 @@ bool try_cross_entropy(Queue& queue, const op::CrossEntropy& options, std::span<
   bool launched = false;
   with_floating(views[2].type, [&]<class T>(T) {
     const CrossEntropyRow<T> job(options, views, flag);
-    launched = in_packs(job.logits) && in_packs(job.gradient) ? try_launch<pack_size<T>>(queue, job)
-                                                              : try_launch<1>(queue, job);
+    launched = in_packs(job.x) && in_packs(job.out) ? try_launch<pack_size<T>>(queue, job)
+                                                    : try_launch<1>(queue, job);
   });
   return launched;
 }

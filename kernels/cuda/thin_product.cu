@@ -1,7 +1,7 @@
 // A few rows times a transposed matrix of a half type, as a served layer has it. Its time is that
 // of reading the matrix, which here starts while the kernel before still runs, and needs no second
 // kernel to add up parts.
-#include "kernels/cuda/common.cuh"
+#include "kernels/cuda/tensor_cores.cuh"
 #include "kernels/formulas.hpp"
 
 namespace troupe::detail::kernels {
@@ -34,28 +34,6 @@ struct ThinProduct {
   float alpha;
   op::Epilogue epilogue;
 };
-
-using Sums = std::array<float, 4>;
-
-// Which term of a sum a lane holds does not matter, so long as it is the same on both sides. So
-// packs go in as they come from memory.
-template <class T>
-__device__ __forceinline__ void multiply([[maybe_unused]] Sums& sums, [[maybe_unused]] uint4 x,
-                                         [[maybe_unused]] uint2 weights) {
-#if __CUDA_ARCH__ >= 800
-#define TROUPE_MMA(type)                                                     \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
-      : "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w), "r"(weights.x), "r"(weights.y))
-  if constexpr (std::is_same_v<T, Half>) {
-    TROUPE_MMA("f16");
-  } else {
-    TROUPE_MMA("bf16");
-  }
-#undef TROUPE_MMA
-#endif
-}
 
 template <int Width, class T>
 __device__ __forceinline__ void prefetch_weights(const ThinProduct<T>& job, int left) {
@@ -99,7 +77,7 @@ __global__ void __launch_bounds__(block_threads, 2)
   follow_predecessor();
   const T bias = job.bias != nullptr && column < job.columns ? job.bias[column] : T{};
 
-  std::array<Sums, Tiles> sums{};
+  std::array<std::array<float, 4>, Tiles> sums{};
 #pragma unroll 1
   for (int first = warp * steps * step_length; first < job.length; first += round_length) {
     std::array<std::array<uint4, Tiles>, steps> w{};
@@ -119,9 +97,11 @@ __global__ void __launch_bounds__(block_threads, 2)
     for (int step = 0; step < steps; ++step) {
 #pragma unroll
       for (int tile = 0; tile < Tiles; ++tile) {
+        // Which term of a sum a lane holds does not matter, so long as it is the same on both
+        // sides. So packs go in as they come from memory.
         const uint4 own = w[step][tile];
-        multiply<T>(sums[tile], {a[step].x, b[step].x, a[step].y, b[step].y}, {own.x, own.y});
-        multiply<T>(sums[tile], {a[step].z, b[step].z, a[step].w, b[step].w}, {own.z, own.w});
+        multiply<T>(sums[tile], {a[step].x, b[step].x, a[step].y, b[step].y}, own.x, own.y);
+        multiply<T>(sums[tile], {a[step].z, b[step].z, a[step].w, b[step].w}, own.z, own.w);
       }
     }
   }
@@ -166,7 +146,7 @@ void launch(Queue& queue, const op::Matmul& matmul, std::span<const View> views)
 
 }  // namespace
 
-bool has_thin_product() {
+bool has_tensor_core_code() {
   cudaFuncAttributes attributes{};
   return cudaFuncGetAttributes(&attributes, thin_product<Half, 1>) == cudaSuccess &&
          attributes.ptxVersion >= 80;

@@ -12,7 +12,9 @@ struct Transpose {
   const T* in;
   Index rows, columns;
   Index out_stride, in_stride;
-  Index out_batch_stride, in_batch_stride;
+  /// There are two axes of batches.
+  std::array<Index, 2> out_batch_strides, in_batch_strides;
+  unsigned inner_batches;
   unsigned tiles_across = 0, tiles_down = 0, band = 1;
 };
 
@@ -28,8 +30,11 @@ struct Corner {
     const unsigned band = min(t.band, t.tiles_down - first);
     const Index top = Index{first + (within % band)} * height;
     const Index left = Index{within / band} * width;
-    in = t.in + (batch * t.in_batch_stride) + (top * t.in_stride) + left;
-    out = t.out + (batch * t.out_batch_stride) + (left * t.out_stride) + top;
+    const unsigned inner = batch % t.inner_batches, outer = batch / t.inner_batches;
+    in = t.in + (inner * t.in_batch_strides[0]) + (outer * t.in_batch_strides[1]) +
+         (top * t.in_stride) + left;
+    out = t.out + (inner * t.out_batch_strides[0]) + (outer * t.out_batch_strides[1]) +
+          (left * t.out_stride) + top;
     rows = static_cast<int>(lesser_of<Index>(height, t.rows - top));
     columns = static_cast<int>(lesser_of<Index>(width, t.columns - left));
   }
@@ -87,8 +92,7 @@ __global__ void __launch_bounds__(block_threads)
     transpose_narrow(const __grid_constant__ Transpose<T> t, unsigned groups_per_block) {
   follow_predecessor();
   constexpr unsigned n = pack_size<T>;
-  extern __shared__ uint4 shared_words[];  // NOLINT(*-avoid-c-arrays): CUDA's syntax
-  T* tile = reinterpret_cast<T*>(shared_words);
+  T* tile = dynamic_shared<T>();
 
   const auto columns = static_cast<unsigned>(t.columns);
   const unsigned pitch = columns | 1;
@@ -139,60 +143,67 @@ void launch_narrow(Queue& queue, const Transpose<T>& t) {
 }
 
 template <class T, int N, int Down, int Across>
-void launch_tiles(Queue& queue, Transpose<T> t, Index batches) {
+bool try_tiles(Queue& queue, Transpose<T> t, Index batches) {
   t.tiles_across = blocks_for(t.columns, Across * N);
   t.tiles_down = blocks_for(t.rows, Down * N);
+  // Tiles of small matrices would be mostly empty.
+  if (5 * t.rows * t.columns < Index{t.tiles_across} * t.tiles_down * Down * Across * N * N)
+    return false;
   // Where rows do not start on cache lines, tiles that lie side by side share some.
   const bool on_lines = t.in_stride * sizeof(T) % 128 == 0;
   t.band = std::min(t.tiles_down, on_lines ? 256U : 8U);
   const auto blocks = static_cast<unsigned>(batches * t.tiles_across * t.tiles_down);
   launch_kernel(queue, transpose_tiles<T, N, Down, Across>, {blocks, Down * Across}, t);
+  return true;
 }
 
 template <class T>
-void launch(Queue& queue, const Transpose<T>& t, DType type, Index batches) {
+bool try_launch(Queue& queue, const Transpose<T>& t, DType type, Index batches) {
   const auto out_packs = [&](int n) {
-    return t.rows % n == 0 && packs_align(t.out, type, t.out_stride, n) &&
-           t.out_batch_stride % n == 0;
+    return packs_align(t.out, type,
+                       t.rows | t.out_stride | t.out_batch_strides[0] | t.out_batch_strides[1], n);
   };
   // A square of 16 x 16 bytes would take too many registers.
   constexpr int n = std::min(pack_size<T>, 8);
   if (batches == 1 && t.columns <= narrow_columns && t.in_stride == t.columns &&
       out_packs(pack_size<T>) && packs_align(t.in, type, 0, pack_size<T>)) {
     launch_narrow(queue, t);
-  } else if (!out_packs(n) || !packs_align(t.in, type, t.in_stride, n) || t.columns % n != 0 ||
-             t.in_batch_stride % n != 0) {
-    launch_tiles<T, 1, 32, 32>(queue, t, batches);
-  } else if (t.rows <= 8 * n || t.in_stride * sizeof(T) % 128 != 0) {
-    launch_tiles<T, n, 8, 32>(queue, t, batches);
-  } else {
-    launch_tiles<T, n, 16, 16>(queue, t, batches);
+    return true;
   }
+  if (!out_packs(n) ||
+      !packs_align(t.in, type,
+                   t.columns | t.in_stride | t.in_batch_strides[0] | t.in_batch_strides[1], n))
+    return false;
+  if (t.columns <= 8 * n) return try_tiles<T, n, 16, 8>(queue, t, batches);
+  return t.rows <= 8 * n || t.in_stride * sizeof(T) % 128 != 0
+             ? try_tiles<T, n, 8, 32>(queue, t, batches)
+             : try_tiles<T, n, 16, 16>(queue, t, batches);
 }
 
 }  // namespace
 
 bool try_transpose(Queue& queue, const MapPlan& copy) {
   const MapPlan::Slot& in = copy.in[0];
-  if (copy.rank < 2 || copy.rank > 3 || copy.out.type != in.type || copy.out.strides[0] != 1 ||
-      in.strides[0] <= 1) {
+  const auto along = std::ranges::find(in.strides, 1) - in.strides.begin();
+  if (copy.rank > 4 || along == 0 || along >= copy.rank || copy.out.type != in.type ||
+      copy.out.strides[0] != 1 || in.strides[0] == 0 || copy.sizes[0] < 8) {
     return false;
   }
-  const int along = in.strides[1] == 1 ? 1 : 2;
-  const int batch = 3 - along;
-  const Index batches = batch < copy.rank ? copy.sizes[batch] : 1;
-  // Tiles of small matrices would be mostly empty.
-  if (in.strides[along] != 1 || copy.sizes[0] < 8 || copy.sizes[0] * copy.sizes[along] < 256) {
-    return false;
-  }
-  with_bits(in.type, [&]<class T>(T) {
-    launch(queue,
-           Transpose<T>{static_cast<T*>(copy.out.data), static_cast<const T*>(in.data),
-                        copy.sizes[0], copy.sizes[along], copy.out.strides[along], in.strides[0],
-                        copy.out.strides[batch], in.strides[batch]},
-           in.type, batches);
+  const int inner = along == 1 ? 2 : 1, outer = along == 3 ? 2 : 3;
+  return with_bits(in.type, [&]<class T>(T) {
+    return try_launch(
+        queue,
+        Transpose<T>{static_cast<T*>(copy.out.data),
+                     static_cast<const T*>(in.data),
+                     copy.sizes[0],
+                     copy.sizes[along],
+                     copy.out.strides[along],
+                     in.strides[0],
+                     {copy.out.strides[inner], copy.out.strides[outer]},
+                     {in.strides[inner], in.strides[outer]},
+                     static_cast<unsigned>(inner < copy.rank ? copy.sizes[inner] : 1)},
+        in.type, copy.count / copy.sizes[0] / copy.sizes[along]);
   });
-  return true;
 }
 
 }  // namespace troupe::detail::kernels

@@ -5,27 +5,36 @@
 
 namespace troupe::detail::kernels {
 
-struct ArangeElement {
-  void* out;
-  DType type;
-  Index stride;
+template <class T, int N>
+struct ArangePack {
+  Strided<T> out;
+  Index count;
   op::Arange arange;
-  bool floating;
 
-  TROUPE_SHARED void operator()(Index i) const {
-    if (floating) {
-      store(out, type, i * stride, arange.start.real + (static_cast<double>(i) * arange.step.real));
-    } else {
-      store(out, type, i * stride, plus(arange.start.integer, times(i, arange.step.integer)));
+  TROUPE_SHARED void operator()(Index number) const {
+    Pack<T, N> pack;
+    TROUPE_UNROLL
+    for (int j = 0; j < N; ++j) {
+      if constexpr (std::is_integral_v<T>) {
+        pack.at[j] =
+            narrow<T>(plus(arange.start.integer, times((number * N) + j, arange.step.integer)));
+      } else {
+        pack.at[j] = narrow<T>(arange.start.real +
+                               ((static_cast<double>(number * N) + j) * arange.step.real));
+      }
     }
+    write_some(&out[number * N], pack, count - (number * N));
   }
 };
 
 template <class Machine>
 void run(Machine& machine, const op::Arange& arange, Views views, Flag* /*flag*/) {
-  const View& out = views[0];
-  machine.each(out.size(0),
-               ArangeElement{out.data, out.type, out.stride(0), arange, is_floating(out.type)});
+  with_type(views[0].type, [&]<class T>(T) {
+    const Strided<T> out(views[0]);
+    const Index count = views[0].size(0);
+    if (out.stride != 1) return machine.each(count, ArangePack<T, 1>{out, count, arange});
+    machine.each(divide_up(count, pack_size<T>), ArangePack<T, pack_size<T>>{out, count, arange});
+  });
 }
 
 }  // namespace troupe::detail::kernels

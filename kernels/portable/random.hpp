@@ -44,51 +44,109 @@ TROUPE_SHARED W unit_interval(const PhiloxBlock& block, int i) {
   }
 }
 
-template <class W>
-struct RandomBlock {
-  static constexpr int draws = 16 / sizeof(W);
-  void* out;
-  DType type;
-  Index count;
+/// N draws of type W, from one thread.
+template <class W, int N>
+struct Draws {
+  static constexpr int per_counter = 16 / sizeof(W);
   op::Random random;
-  /// The least and greatest values of `type` in a uniform distribution's [a, b).
+  /// The least and greatest values of the tensor's type in a uniform distribution's [a, b).
   W floor, ceiling;
 
   // Box and Muller's transform makes two normal draws from two uniform ones.
-  static TROUPE_SHARED W standard_normal(const PhiloxBlock& block, int i) {
-    const W radius = std::sqrt(-2 * std::log(unit_interval<W>(block, i & ~1)));
-    const W angle = W(2 * std::numbers::pi) * unit_interval<W>(block, i | 1);
-    return radius * ((i & 1) == 0 ? std::cos(angle) : std::sin(angle));
+  static TROUPE_SHARED void make_normal(Pack<W, N>& values) {
+    TROUPE_UNROLL
+    for (int i = 0; i < N; i += 2) {
+      const W radius = std::sqrt(-2 * std::log(values.at[i]));
+      const W angle = W(2 * std::numbers::pi) * values.at[i + 1];
+      values.at[i] = radius * std::cos(angle);
+      values.at[i + 1] = radius * std::sin(angle);
+    }
   }
 
-  TROUPE_SHARED W draw(const PhiloxBlock& block, int i) const {
+  TROUPE_SHARED Pack<W, N> uniform(Index number) const {
+    Pack<W, N> values;
+    TROUPE_UNROLL
+    for (int first = 0; first < N; first += per_counter) {
+      const PhiloxBlock block =
+          philox(random.generator, (number * (N / per_counter)) + (first / per_counter));
+      TROUPE_UNROLL
+      for (int i = 0; i < per_counter; ++i) values.at[first + i] = unit_interval<W>(block, i);
+    }
+    return values;
+  }
+
+  TROUPE_SHARED Pack<W, N> shaped(Index number) const {
     const W a = static_cast<W>(random.a);
     const W b = static_cast<W>(random.b);
-    const W u = unit_interval<W>(block, i);
+    Pack<W, N> values = uniform(number);
+    const auto each = [&](const auto& formula) {
+      TROUPE_UNROLL
+      for (W& value : values.at) value = formula(value);
+      return values;
+    };
     switch (random.distribution) {
       case op::Distribution::uniform:
-        return greater_of(floor, lesser_of((a * (1 - u)) + (b * u), ceiling));
+        return each(
+            [&](W u) { return greater_of(floor, lesser_of((a * (1 - u)) + (b * u), ceiling)); });
       case op::Distribution::normal:
-        return a + (b * standard_normal(block, i));
       case op::Distribution::log_normal:
-        return std::exp(a + (b * standard_normal(block, i)));
+        make_normal(values);
+        each([&](W z) { return a + (b * z); });
+        return random.distribution == op::Distribution::normal
+                   ? values
+                   : each([](W x) { return std::exp(x); });
       case op::Distribution::bernoulli:
-        return u < a ? 1 : 0;
+        return each([&](W u) { return u < a ? W{1} : W{0}; });
       case op::Distribution::exponential:
-        return -std::log(u) / a;
+        return each([&](W u) { return -std::log(u) / a; });
       case op::Distribution::geometric:
-        return std::floor(std::log(u) / std::log1p(-a)) + 1;
+        return each([miss = std::log1p(-a)](W u) { return std::floor(std::log(u) / miss) + 1; });
       default:
-        return a + (b * std::tan(W(std::numbers::pi) * (u - W(0.5))));
+        return each([&](W u) { return a + (b * std::tan(W(std::numbers::pi) * (u - W(0.5)))); });
     }
   }
+};
 
-  TROUPE_SHARED void operator()(Index counter) const {
-    const PhiloxBlock block = philox(random.generator, counter);
-    for (int i = 0; i < draws; ++i) {
-      const Index at = (counter * draws) + i;
-      if (at < count) store(out, type, at, draw(block, i));
+template <class W, int N>
+struct RandomPack : Draws<W, N> {
+  void* out;
+  DType type;
+  Index count;
+
+  TROUPE_SHARED void operator()(Index number) const {
+    const Pack<W, N> values = this->shaped(number);
+    with_stored_type(type, [&](auto tag) {
+      using T = decltype(tag);
+      if constexpr ((sizeof(T) == 8) == (sizeof(W) == 8))
+        write_some(static_cast<T*>(out) + (number * N), narrow_pack<T>(values),
+                   count - (number * N));
+    });
+  }
+};
+
+template <class T>
+struct DropoutPack {
+  static constexpr int n = is_half<T> ? 8 : 4;
+  Draws<float, n> draws;
+  bool* mask;
+  T* y;
+  const T* x;
+  Index count;
+
+  TROUPE_SHARED void operator()(Index number) const {
+    const Index first = number * n;
+    const Pack<T, n> in = load_some<n>(x + first, count - first);
+    const Pack<float, n> chances = draws.uniform(number);
+    const auto scale = static_cast<Wide<T>>(draws.random.kept_scale);
+    Pack<bool, n> kept;
+    Pack<Wide<T>, n> result;
+    TROUPE_UNROLL
+    for (int j = 0; j < n; ++j) {
+      kept.at[j] = chances.at[j] < static_cast<float>(draws.random.a);
+      result.at[j] = kept.at[j] ? widen(in.at[j]) * scale : 0;
     }
+    write_some(mask + first, kept, count - first);
+    write_some(y + first, narrow_pack<T>(result), count - first);
   }
 };
 
@@ -120,17 +178,23 @@ template <class Machine>
 void run(Machine& machine, const op::Random& random, Views views, Flag* /*flag*/) {
   const View& out = views[0];
   const Index count = out.layout.count();
-  const auto interval = interval_in(out.type, random.a, random.b);
-  const auto fill = [&]<class W>(W) {
-    machine.each(divide_up(count, RandomBlock<W>::draws),
-                 RandomBlock<W>{out.data, out.type, count, random, static_cast<W>(interval[0]),
-                                static_cast<W>(interval[1])});
-  };
-  if (draws_per_counter(out.type) == 2) {
-    fill(double{});
-  } else {
-    fill(float{});
+  if (random.drops) {
+    return with_floating(views[1].type, [&]<class T>(T) {
+      machine.each(divide_up(count, DropoutPack<T>::n),
+                   DropoutPack<T>{
+                       {random, 0, 1}, out.as<bool>(), views[1].as<T>(), views[2].as<T>(), count});
+    });
   }
+  const auto interval = interval_in(out.type, random.a, random.b);
+  const auto fill = [&]<class W, int N>(Pack<W, N> /*tag*/) {
+    machine.each(divide_up(count, N), RandomPack<W, N>{{random, static_cast<W>(interval[0]),
+                                                        static_cast<W>(interval[1])},
+                                                       out.data,
+                                                       out.type,
+                                                       count});
+  };
+  if (size_of(out.type) == 8) return fill(Pack<double, 2>{});
+  size_of(out.type) == 4 ? fill(Pack<float, 4>{}) : fill(Pack<float, 8>{});
 }
 
 }  // namespace troupe::detail::kernels

@@ -1,7 +1,7 @@
 // Softmax and the loss that is built on it.
 #pragma once
 
-#include "kernels/portable/rows.hpp"
+#include "kernels/portable/row_op.hpp"
 
 namespace troupe::detail::kernels {
 
@@ -12,84 +12,66 @@ struct SoftmaxTotals {
   W sum;
 };
 
-template <class Team, class T>
-TROUPE_SHARED SoftmaxTotals<Wide<T>> softmax_totals(const Team& team, const T* x, Index columns) {
-  using W = Wide<T>;
-  W peak = least<W>();
-  for (Index j = team.lane; j < columns; j += team.size) peak = greater_of(peak, widen(x[j]));
-  peak = team.max(peak);
-  typename Team::template Total<W> sum = 0;
-  for (Index j = team.lane; j < columns; j += team.size) sum += std::exp(widen(x[j]) - peak);
-  return {peak, static_cast<W>(team.sum(sum))};
+template <class W, class Row>
+TROUPE_SHARED SoftmaxTotals<W> softmax_totals(const Row& row) {
+  const W peak = row.peak();
+  return {peak, row.sums([=](auto e) { return std::array{exponential(e.x - peak)}; })[0]};
 }
 
 template <class T>
-struct SoftmaxRow {
-  Rows<T> out, in;
+struct SoftmaxRow : RowOperands<T, false> {
+  using W = Wide<T>;
   bool log;
 
-  template <class Team>
-  TROUPE_SHARED void operator()(const Team& team, Index row) const {
-    const auto [peak, sum] = softmax_totals(team, in[row], in.columns);
-    const auto log_sum = std::log(sum);
-    for (Index j = team.lane; j < in.columns; j += team.size) {
-      const auto shifted = widen(in[row][j]) - peak;
-      out[row][j] = narrow<T>(log ? shifted - log_sum : std::exp(shifted) / sum);
-    }
+  template <class Row>
+  TROUPE_SHARED void operator()(const Row& row, Index /*number*/) const {
+    const SoftmaxTotals<W> totals = softmax_totals<W>(row);
+    const W peak = totals.peak, last = log ? std::log(totals.sum) : 1 / totals.sum;
+    if (log) return row.write([=](auto e) { return e.x - peak - last; });
+    row.write([=](auto e) { return exponential(e.x - peak) * last; });
   }
 };
 
 template <class Machine>
 void run(Machine& machine, const op::Softmax& softmax, Views views, Flag* /*flag*/) {
   with_floating(views[0].type, [&]<class T>(T) {
-    machine.rows(views[0].size(0), views[0].size(1),
-                 SoftmaxRow<T>{Rows<T>(views[0]), Rows<T>(views[1]), softmax.log});
+    machine.each_row(SoftmaxRow<T>{{views[0], views[1]}, softmax.log});
   });
 }
 
+/// Its `x` is the softmax's output.
 template <class T>
-struct SoftmaxGradRow {
-  Rows<T> out, error, y;
+struct SoftmaxGradRow : RowOperands<T, true> {
+  using W = Wide<T>;
   bool log;
 
-  template <class Team>
-  TROUPE_SHARED void operator()(const Team& team, Index row) const {
-    using W = Wide<T>;
-    typename Team::template Total<W> partial = 0;
-    for (Index j = team.lane; j < y.columns; j += team.size) {
-      partial += widen(error[row][j]) * (log ? W{1} : widen(y[row][j]));
-    }
-    const auto total = static_cast<W>(team.sum(partial));
-    for (Index j = team.lane; j < y.columns; j += team.size) {
-      const W e = widen(error[row][j]);
-      const W value = widen(y[row][j]);
-      out[row][j] = narrow<T>(log ? e - (std::exp(value) * total) : value * (e - total));
-    }
+  template <class Row>
+  TROUPE_SHARED void operator()(const Row& row, Index /*number*/) const {
+    const W total = row.sums([&](auto e) { return std::array{e.error * (log ? 1 : e.x)}; })[0];
+    if (log) return row.write([=](auto e) { return e.error - (exponential(e.x) * total); });
+    row.write([=](auto e) { return e.x * (e.error - total); });
   }
 };
 
 template <class Machine>
 void run(Machine& machine, const op::SoftmaxGrad& grad, Views views, Flag* /*flag*/) {
   with_floating(views[0].type, [&]<class T>(T) {
-    machine.rows(
-        views[0].size(0), views[0].size(1),
-        SoftmaxGradRow<T>{Rows<T>(views[0]), Rows<T>(views[1]), Rows<T>(views[2]), grad.log});
+    machine.each_row(SoftmaxGradRow<T>{{views[0], views[2], views[1]}, grad.log});
   });
 }
 
+/// Its `x` is the logits, and its `out` their gradient.
 template <class T>
-struct CrossEntropyRow {
+struct CrossEntropyRow : RowOperands<T, false> {
   using W = Wide<T>;
   W* loss;
-  Rows<T> gradient, logits;
   Indices labels;
   op::CrossEntropy options;
 
   CrossEntropyRow(const op::CrossEntropy& options, Views views, Flag* flag)
-      : loss(views[0].as<W>()),
-        gradient(views[1]),
-        logits(views[2]),
-        labels(views[3], logits.columns, flag),
+      : RowOperands<T, false>(views[1], views[2]),
+        loss(views[0].as<W>()),
+        labels(views[3], views[2].size(1), flag),
         options(options) {}
 
   /// False for a label that is ignored, or out of range. Its row's results are 0.
@@ -97,31 +79,25 @@ struct CrossEntropyRow {
     return (!options.ignores || label != options.ignored) && labels.accept(label);
   }
 
-  template <class Team>
-  TROUPE_SHARED void operator()(const Team& team, Index row) const {
-    const Index label = labels[row];
-    // Before the label is looked at, so that both loads are in flight together.
-    const auto [peak, sum] = softmax_totals(team, logits[row], logits.columns);
-    if (!counts(label)) {
-      for (Index j = team.lane; j < logits.columns; j += team.size) gradient[row][j] = T{};
-      if (team.lane == 0) loss[row] = 0;
-      return;
-    }
-    for (Index j = team.lane; j < logits.columns; j += team.size) {
-      const W shifted = widen(logits[row][j]) - peak;
-      const W error = (std::exp(shifted) / sum) - (j == label ? W{1} : W{0});
-      gradient[row][j] = narrow<T>(static_cast<W>(options.scale) * error);
-      if (j == label) loss[row] = std::log(sum) - shifted;
-    }
+  template <class Row>
+  TROUPE_SHARED void operator()(const Row& row, Index number) const {
+    const Index label = labels[number];
+    const bool counted = counts(label);
+    const W chosen = counted && row.leads() ? widen(this->x[number][label]) : 0;
+    const SoftmaxTotals<W> totals = softmax_totals<W>(row);
+    const W peak = totals.peak, share = 1 / totals.sum, scale = static_cast<W>(options.scale);
+    if (row.leads()) loss[number] = counted ? std::log(totals.sum) - (chosen - peak) : 0;
+    row.write([=](auto e) {
+      const W wanted = e.column == static_cast<decltype(e.column)>(label) ? 1 : 0;
+      return counted ? scale * multiply_add(exponential(e.x - peak), share, -wanted) : 0;
+    });
   }
 };
 
 template <class Machine>
 void run(Machine& machine, const op::CrossEntropy& options, Views views, Flag* flag) {
-  const View& logits = views[2];
-  with_floating(logits.type, [&]<class T>(T) {
-    machine.rows(logits.size(0), logits.size(1), CrossEntropyRow<T>(options, views, flag));
-  });
+  with_floating(views[2].type,
+                [&]<class T>(T) { machine.each_row(CrossEntropyRow<T>(options, views, flag)); });
 }
 
 }  // namespace troupe::detail::kernels

@@ -1,88 +1,96 @@
-// The greatest elements of each row: by one pass for each if they are few, or else by sorting.
+// The greatest elements of each row, by sorting all of them.
 #pragma once
 
-#include <cstring>
+#include <bit>
 
 #include "kernels/portable/rows.hpp"
 
 namespace troupe::detail::kernels {
 
-/// Lower for a greater value, and lowest for NaN. The two zeros are equal.
-template <class W>
-TROUPE_SHARED std::uint64_t falling_key(W value) {
-  constexpr std::uint64_t sign = std::uint64_t{1} << 63;
-  if constexpr (std::is_integral_v<W>) {
-    return ~(static_cast<std::uint64_t>(value) ^ sign);
+/// Lower for a greater value, and lowest for NaN. The two zeros are equal. It has `key_bits` bits.
+template <class T>
+TROUPE_SHARED auto falling_key(T value) {
+  using Key = std::conditional_t<sizeof(T) == 8, std::uint64_t, std::uint32_t>;
+  if constexpr (std::is_integral_v<T>) {
+    return static_cast<Key>(static_cast<Key>(std::numeric_limits<T>::max()) -
+                            static_cast<Key>(value));
   } else {
-    if (is_nan(value)) return 0;
-    const double canonical = value + W{0};
-    std::uint64_t bits = 0;
-    memcpy(&bits, &canonical, sizeof(bits));
-    return (bits & sign) != 0 ? bits : ~(bits | sign);
+    constexpr Key sign = Key{1} << ((8 * sizeof(T)) - 1);
+    Key bits = 0;
+    memcpy(&bits, &value, sizeof(value));
+    if (is_nan(widen(value))) return Key{0};
+    return bits > sign ? bits : (sign - 1) - (bits & (sign - 1));
   }
 }
 
-template <class T>
-struct TopK {
-  Rows<T> values;
+inline int key_bits(DType type) { return static_cast<int>(8 * size_of(type)); }
+
+/// An `op::TopK` of any type.
+struct TopKRows {
+  explicit TopKRows(Views views)
+      : values(views[0].data),
+        values_stride(views[0].stride(0)),
+        positions(views[1]),
+        in(views[2].data),
+        type(views[2].type),
+        columns(views[2].size(1)),
+        stride(views[2].stride(0)) {}
+
+  TROUPE_SHARED void place(Index row, Index rank, Index column) const {
+    positions[row][rank] = column;
+    with_stored_type(type, [&](auto tag) {
+      using T = decltype(tag);
+      static_cast<T*>(values)[(row * values_stride) + rank] =
+          static_cast<const T*>(in)[(row * stride) + column];
+    });
+  }
+
+  void* values;
+  Index values_stride;
   Rows<Index> positions;
-  Rows<T> in;
+  const void* in;
+  DType type;
+  Index columns, stride;
+};
 
-  TROUPE_SHARED SortItem item(Index row, Index column) const {
-    return {row, falling_key(widen(in[row][column])), column};
-  }
-  TROUPE_SHARED void place(Index rank, const SortItem& winner) const {
-    values[winner.group][rank] = in[winner.group][winner.position];
-    positions[winner.group][rank] = winner.position;
+struct ByValue : TopKRows {
+  TROUPE_SHARED SortPair operator()(Index at) const {
+    const Index place = (at / columns * stride) + (at % columns);
+    return with_stored_type(type, [&](auto tag) {
+      return SortPair{falling_key(static_cast<const decltype(tag)*>(in)[place]), at};
+    });
   }
 };
 
-template <class T>
-struct TopKByPasses : TopK<T> {
-  template <class Team>
-  TROUPE_SHARED void operator()(const Team& team, Index row) const {
-    SortItem last{row, 0, -1};
-    for (Index rank = 0; rank < this->values.columns; ++rank) {
-      SortItem best{row, ~std::uint64_t{0}, this->in.columns};
-      for (Index j = team.lane; j < this->in.columns; j += team.size) {
-        const SortItem candidate = this->item(row, j);
-        if (last < candidate && candidate < best) best = candidate;
-      }
-      last = team.reduce(best, [](const SortItem& a, const SortItem& b) { return b < a ? b : a; });
-      if (team.lane == 0) this->place(rank, last);
-    }
+struct ByRow {
+  const Index* order;
+  Index columns;
+
+  TROUPE_SHARED SortPair operator()(Index at) const {
+    return {static_cast<std::uint64_t>(order[at] / columns), order[at]};
   }
 };
 
-template <class T>
-struct TopKItem : TopK<T> {
-  TROUPE_SHARED SortItem operator()(Index at) const {
-    return this->item(at / this->in.columns, at % this->in.columns);
-  }
-};
-
-template <class T>
-struct TopKFromSorted : TopK<T> {
-  const SortItem* items;
+struct TopKFromSorted : TopKRows {
+  const Index* order;
 
   TROUPE_SHARED void operator()(Index at) const {
-    const Index rank = at % this->values.columns;
-    this->place(rank, items[(at / this->values.columns * this->in.columns) + rank]);
+    const Index row = at / positions.columns, rank = at % positions.columns;
+    place(row, rank, order[(row * columns) + rank] - (row * columns));
   }
 };
 
+/// For any k. A GPU has a faster way for all but a very large one, and the host for all.
 template <class Machine>
 void run(Machine& machine, const op::TopK& /*top*/, Views views, Flag* /*flag*/) {
-  constexpr Index most_passes = 64;
-  with_number(views[0].type, [&]<class T>(T) {
-    const TopK<T> job{Rows<T>(views[0]), Rows<Index>(views[1]), Rows<T>(views[2])};
-    if (job.values.columns <= most_passes) {
-      machine.rows(job.in.count, job.in.columns, TopKByPasses<T>{job});
-    } else {
-      const SortItem* items = machine.sorted(job.in.count * job.in.columns, TopKItem<T>{job});
-      machine.each(job.in.count * job.values.columns, TopKFromSorted<T>{job, items});
-    }
-  });
+  const TopKRows job(views);
+  const Index rows = job.positions.count, count = rows * job.columns;
+  const Index* order = machine.sorted(count, key_bits(job.type), ByValue{job}, 0).values;
+  if (rows > 1) {
+    const auto bits = static_cast<int>(std::bit_width(static_cast<std::uint64_t>(rows - 1)));
+    order = machine.sorted(count, bits, ByRow{order, job.columns}, 0).values;
+  }
+  machine.each(rows * job.positions.columns, TopKFromSorted{job, order});
 }
 
 }  // namespace troupe::detail::kernels

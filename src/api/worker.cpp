@@ -109,6 +109,10 @@ MemoryInfo Worker::memory() const {
   return answer_of(Call("memory", *this), requests::memory_info());
 }
 
+void Worker::reset_peak_memory() const {
+  ask(Call("reset_peak_memory", *this), requests::reset_peak_memory());
+}
+
 void Worker::release_cached_memory() const {
   ask(Call("release_cached_memory", *this), requests::release_cached_memory())->get();
 }

@@ -115,4 +115,18 @@ bool Layout::includes(const Layout& inner) const {
   return std::ranges::all_of(axes, [&](int axis) { return reach[axis] < shape[axis]; });
 }
 
+bool Layout::interleaves(const Layout& other) const {
+  const auto part_of = [](const Layout& layout, Index period) {
+    std::array<Index, 2> part{layout.offset % period, (layout.offset % period) + 1};
+    for (int axis = 0; axis < layout.rank(); ++axis)
+      part[1] += (layout.shape[axis] - 1) * (layout.strides[axis] % period);
+    return part;
+  };
+  return std::any_of(strides.begin(), strides.begin() + rank(), [&](Index period) {
+    if (period == 0) return false;
+    const auto [first, second] = std::minmax({part_of(*this, period), part_of(other, period)});
+    return first[1] <= second[0] && second[1] <= first[0] + period;
+  });
+}
+
 }  // namespace troupe::detail

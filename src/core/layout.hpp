@@ -57,6 +57,9 @@ struct Layout {
   bool same_places(const Layout& other) const;
   /// Whether every element of `inner` is one of these. It may say no where the answer is yes.
   bool includes(const Layout& inner) const;
+  /// Whether both keep to different parts of some period, as the column slices of a matrix do. Then
+  /// they share no element.
+  bool interleaves(const Layout& other) const;
 };
 
 }  // namespace troupe::detail

@@ -87,19 +87,69 @@ struct SoftmaxGrad {
   static Outputs outputs() { return {.count = 1}; }
 };
 
-/// out rows, in rows, gain [columns], bias [columns].
-struct LayerNorm {
+/// out rows, in rows, then the contiguous gain and bias [columns], as far as it has them.
+struct Norm {
   double epsilon = 0;
+  /// A layer norm takes out each row's mean, and an RMS norm does not.
+  bool centres = true;
+  bool has_gain = false;
+  bool has_bias = false;
 
   static Outputs outputs() { return {.count = 1}; }
 };
 
-/// Rows: the input's gradient, the terms of the gain's gradient (in the wide type), error, in. Then
-/// gain [columns].
-struct LayerNormGrad {
+/// The gradients of the rows, of the gain and, if it `centres`, of the bias. Then the error's rows,
+/// the input's, and the gain if it has one. Vectors are contiguous, and gradients among them may be
+/// f32.
+struct NormGrad {
   double epsilon = 0;
+  bool centres = true;
+  bool has_gain = false;
+
+  Outputs outputs() const { return {.count = centres ? 3 : 2}; }
+};
+
+/// Which keys each query of an attention sees. Its views, which come last, are vectors of integers:
+/// the lengths that it has, in this order, or else the starts.
+struct AttentionMask {
+  bool causal = false;
+  bool has_key_lengths = false;
+  bool has_query_lengths = false;
+  bool has_starts = false;
+};
+
+/// y, contiguous log sums [batch, heads, tokens] in the wide type, q, k and v. The others are
+/// [batch, tokens, heads, size], with adjacent elements in each head. None is empty. With starts,
+/// there is one batch.
+struct Attention {
+  double scale = 1;
+  AttentionMask mask{};
 
   static Outputs outputs() { return {.count = 2}; }
+};
+
+/// The gradients of q, k and v, the error, and then the views of `Attention`.
+struct AttentionGrad {
+  double scale = 1;
+  AttentionMask mask{};
+
+  static Outputs outputs() { return {.count = 3}; }
+};
+
+/// out and in, as `Attention` has q, which may be the same view. Then positions [batch, tokens],
+/// and frequencies [size / 2] if there are any.
+struct Rotary {
+  double base = 0;
+  bool interleaved = false;
+  bool backwards = false;
+
+  static Outputs outputs() { return {.count = 1}; }
+};
+
+/// out and in, both contiguous [outer, n, inner]. in is floating or i64, and out is the same or
+/// f32.
+struct Cumsum {
+  static Outputs outputs() { return {.count = 1}; }
 };
 
 /// loss [rows], gradient rows, logits rows, labels [rows].
@@ -116,8 +166,10 @@ struct GatherRows {
   static Outputs outputs() { return {.count = 1}; }
 };
 
-/// table rows, rows, indices.
-struct ScatterAddRows {
+/// table rows, rows, indices. To an f32 table, it can add rows of a half type.
+struct ScatterRows {
+  bool adds = false;
+
   static Outputs outputs() { return {.count = 1, .read = true}; }
 };
 
@@ -160,8 +212,11 @@ struct Random {
   double a = 0;
   double b = 0;
   Generator generator{};
+  /// Then it is a dropout: `out` is the mask, and contiguous y and x follow.
+  bool drops = false;
+  double kept_scale = 0;
 
-  static Outputs outputs() { return {.count = 1}; }
+  Outputs outputs() const { return {.count = drops ? 2 : 1}; }
 };
 
 /// `writes` outputs, which all get the combination of the inputs that follow. All are contiguous
@@ -208,10 +263,11 @@ struct DecideStep {
 
 namespace troupe::detail {
 
-using Op = std::variant<op::Copy, op::Map, op::Matmul, op::Reduce, op::Softmax, op::SoftmaxGrad,
-                        op::LayerNorm, op::LayerNormGrad, op::CrossEntropy, op::GatherRows,
-                        op::ScatterAddRows, op::OneHot, op::ExpandFrames, op::TopK, op::Arange,
-                        op::Random, op::Combine, op::LatchFailure, op::DecideStep>;
+using Op =
+    std::variant<op::Copy, op::Map, op::Matmul, op::Reduce, op::Softmax, op::SoftmaxGrad, op::Norm,
+                 op::NormGrad, op::Attention, op::AttentionGrad, op::Rotary, op::Cumsum,
+                 op::CrossEntropy, op::GatherRows, op::ScatterRows, op::OneHot, op::ExpandFrames,
+                 op::TopK, op::Arange, op::Random, op::Combine, op::LatchFailure, op::DecideStep>;
 
 inline op::Outputs outputs_of(const Op& op) {
   return std::visit([](const auto& kind) { return kind.outputs(); }, op);

@@ -40,6 +40,9 @@ struct View {
 /// A word of pinned memory through which a kernel reports a bad index without stopping the device.
 /// Later kernels can read it too.
 struct Flag {
+  /// The values of `raised`, besides 0.
+  static constexpr Index bad_index = 1, bad_length = 2, bad_start = 3;
+
   Index raised = 0;
   Index value = 0;
 };

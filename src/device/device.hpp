@@ -143,8 +143,9 @@ class Device {
   /// Gives the pool's unused memory back to the driver. `streams`, all of this device's, must be
   /// idle but for frees, which it waits for.
   virtual void trim(std::span<DeviceStream* const> streams) = 0;
-  /// Fills in `free`, `total` and the pool's share of `cached`.
+  /// Fills in `free`, `total`, `peak_scratch` and the pool's share of `cached`.
   virtual MemoryInfo memory_info() const = 0;
+  virtual void reset_peak_scratch() {}
   /// How often a kernel that was compiled at run time has been launched, or put into a graph.
   virtual std::uint64_t compiled_launches() const { return 0; }
 

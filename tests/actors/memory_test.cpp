@@ -116,6 +116,25 @@ TEST_P(Memory, TheSoftLimitGrowsWhenItsHookFreesLittleAndCanBeTurnedOff) {
   stop();
 }
 
+TEST_P(Memory, ThePeakIsTheMostThatWasInUseSinceItWasReset) {
+  start({.workers = 2, .fuse = false});
+  const Tensor kept = worker().zeros({1000}, DType::u8);
+  worker().zeros({5000}, DType::u8);
+  EXPECT_EQ(worker().memory().peak, 6000);
+  EXPECT_EQ(worker(1).memory().peak, 0);
+  worker().reset_peak_memory();
+  EXPECT_EQ(worker().memory().peak, 1000);
+  clone(kept);
+  EXPECT_EQ(worker().memory().peak, 2000);
+
+  worker().launch({.scratch_bytes = 100 * mebibyte}, [](LaunchContext& /*context*/) {});
+  if (on_cuda()) {
+    EXPECT_GE(worker().memory().peak_scratch, 100 * mebibyte);
+  }
+  worker().reset_peak_memory();
+  EXPECT_LT(worker().memory().peak_scratch, 100 * mebibyte);
+}
+
 TEST_P(Memory, DroppedMemoryIsCachedUntilItIsReleased) {
   bytes_on(worker(), 64 * mebibyte);
   const MemoryInfo before = worker().memory();

@@ -22,6 +22,23 @@ TEST_P(Views, ShareTheirTensorsData) {
   EXPECT_EQ(slice(x, 0, 2, 2).count(), 0);
 }
 
+TEST_P(Views, SplitAndSqueezeShareItToo) {
+  const Tensor x = reshape(worker().arange(0, 12, 1, DType::f32), {2, 1, 6});
+  const Tensors thirds = split(x, 3, -1), uneven = split(x, {1, 0, 5}, 2);
+  ASSERT_EQ(thirds.size(), 3);
+  EXPECT_THAT(floats(thirds[1]), ElementsAre(2, 3, 8, 9));
+  EXPECT_EQ(uneven[1].shape(), Shape({2, 1, 0}));
+  fill_(squeeze(uneven[2], -2), -1);
+  EXPECT_THAT(floats(thirds[0]), ElementsAre(0, -1, 6, -1));
+  EXPECT_EQ(squeeze(x, 1).shape(), Shape({2, 6}));
+  EXPECT_EQ(split(x, {2}).size(), 1);
+  EXPECT_REJECTED(split(x, 4, 2), "split", "6 does not divide into 4");
+  EXPECT_REJECTED(split(x, 0), "0 equal parts");
+  EXPECT_REJECTED(split(x, {1, 2}, 2), "[1, 2] must add up to 6");
+  EXPECT_REJECTED(split(x, {7, -1}, 2), "negative");
+  EXPECT_REJECTED(squeeze(x, 0), "squeeze", "size 2");
+}
+
 TEST_P(Views, PaddedRowsStartOnMultiplesOf128Bytes) {
   const Tensor x = worker().empty_padded({3, 33});
   EXPECT_EQ(x.stride(0), 64);

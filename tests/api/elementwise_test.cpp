@@ -24,6 +24,8 @@ double either_nan(Doubles x, double otherwise) {
   return std::isnan(x[0]) || std::isnan(x[1]) ? NAN : otherwise;
 }
 
+double share_below(double x) { return std::erfc(-x / std::numbers::sqrt2) / 2; }
+
 double plain_gelu_slope(double x) {
   if (std::isinf(x)) return x > 0 ? 1 : 0;
   const double k = std::sqrt(2 / std::numbers::pi);
@@ -74,6 +76,18 @@ const std::vector<Case>& cases() {
       {"sigmoid", 1, Takes::floats, OP(sigmoid(x[0], out)), IS(logistic(x[0]))},
       {"sigmoid_grad", 2, Takes::floats, OP(sigmoid_grad(x[0], x[1], out)), IS(x[0] * x[1] * (1 - x[1]))},
       {"gelu", 1, Takes::floats, OP(gelu(x[0], out)), IS(plain_gelu(x[0]))},
+      {"silu", 1, Takes::floats, OP(silu(x[0], out)), IS(x[0] * logistic(x[0]))},
+      {"silu_grad", 2, Takes::floats, OP(silu_grad(x[0], x[1], out)), IS(x[0] * (logistic(x[1]) + (std::isinf(x[1]) ? 0 : x[1] / 4 / std::pow(std::cosh(x[1] / 2), 2))))},
+      {"exact_gelu", 1, Takes::floats, OP(exact_gelu(x[0], out)), IS(x[0] * share_below(x[0]))},
+      {"exact_gelu_grad", 2, Takes::floats, OP(exact_gelu_grad(x[0], x[1], out)), IS(x[0] * (share_below(x[1]) + (std::isinf(x[1]) ? 0 : x[1] * std::exp(-x[1] * x[1] / 2) / std::sqrt(2 * std::numbers::pi))))},
+      {"erf", 1, Takes::floats, OP(erf(x[0], out)), IS(std::erf(x[0]))},
+      {"erf_grad", 2, Takes::floats, OP(erf_grad(x[0], x[1], out)), IS(x[0] * 2 * std::numbers::inv_sqrtpi * std::exp(-x[1] * x[1]))},
+      {"sin", 1, Takes::floats, OP(sin(x[0], out)), IS(std::sin(x[0]))},
+      {"sin_grad", 2, Takes::floats, OP(sin_grad(x[0], x[1], out)), IS(x[0] * std::cos(x[1]))},
+      {"cos", 1, Takes::floats, OP(cos(x[0], out)), IS(std::cos(x[0]))},
+      {"cos_grad", 2, Takes::floats, OP(cos_grad(x[0], x[1], out)), IS(-x[0] * std::sin(x[1]))},
+      {"rsqrt", 1, Takes::floats, OP(rsqrt(x[0], out)), IS(1 / std::sqrt(x[0]))},
+      {"rsqrt_grad", 2, Takes::floats, OP(rsqrt_grad(x[0], x[1], out)), IS(-x[0] * std::pow(x[1], 3) / 2)},
   };
   return all;
 }
@@ -143,6 +157,15 @@ TEST_P(Elementwise, GradientsMatchFiniteDifferences) {
   EXPECT_TRUE(is_gradient(download(sigmoid_grad(upstream, sigmoid(input))), through(sigmoid), x));
   EXPECT_TRUE(is_gradient(download(tanh_grad(upstream, tanh(input))), through(tanh), x));
   EXPECT_TRUE(is_gradient(download(gelu_grad(upstream, input)), through(gelu), x));
+  EXPECT_TRUE(is_gradient(download(silu_grad(upstream, input)), through(silu), x));
+  EXPECT_TRUE(is_gradient(download(exact_gelu_grad(upstream, input)), through(exact_gelu), x));
+  EXPECT_TRUE(is_gradient(download(erf_grad(upstream, input)), through(erf), x));
+  EXPECT_TRUE(is_gradient(download(sin_grad(upstream, input)), through(sin), x));
+  EXPECT_TRUE(is_gradient(download(cos_grad(upstream, input)), through(cos), x));
+  const Array positive = random.values({3, 5}, DType::f64, 0.5, 4);
+  EXPECT_TRUE(
+      is_gradient(download(rsqrt_grad(upstream, rsqrt(upload(worker(), positive, DType::f64)))),
+                  through(rsqrt), positive));
 }
 
 TEST_P(Elementwise, AnOutputThatOverlapsAnInputSeesItsOldValues) {

@@ -1,4 +1,6 @@
 // Ops that move elements by index, against plain loops.
+#include <bit>
+
 #include "support/array.hpp"
 
 namespace troupe::test {
@@ -92,6 +94,70 @@ TEST_P(Indexing, ScatterAddRowsReadsFirstAndAddsNothingIfAnIndexIsBad) {
   }
   EXPECT_REJECTED(scatter_add_rows_(table, worker().zeros({2}, DType::i32), table),
                   "must have shape [2]");
+}
+
+TEST_P(Indexing, ScatterAddRowsAddsUpRunsOfEveryLengthAndWidensHalves) {
+  Cases random(worker(), 7);
+  for (const std::int64_t width : {8, 3}) {
+    for (const std::int64_t count : {300, 5000, 12'000}) {
+      // Each index is half as common as the one before.
+      const Array indices = tabulate({count}, [&](auto&) {
+        return std::countr_zero(static_cast<unsigned>(random.between(1, 4096)));
+      });
+      const Array rows = tabulate({count, width}, [&](auto&) { return random.between(0, 9); });
+      Array expected({13, width}, 0.25);
+      for (std::int64_t i = 0; i < rows.count(); ++i)
+        expected
+            .values[(static_cast<std::int64_t>(indices.values[i / width]) * width) + (i % width)] +=
+            rows.values[i];
+      for (const DType type : {DType::f32, DType::f16, DType::bf16}) {
+        ASSERT_TRUE(matches(
+            scatter_add_rows_(worker().full({13, width}, 0.25),
+                              upload(worker(), indices, DType::i16), upload(worker(), rows, type)),
+            expected));
+      }
+    }
+  }
+  const Tensor index = worker().zeros({1}, DType::i32);
+  EXPECT_REJECTED(scatter_add_rows_(worker().zeros({1}, DType::bf16), index, worker().zeros({1})),
+                  "cast");
+  EXPECT_REJECTED(scatter_rows_(worker().zeros({1}), index, worker().zeros({1}, DType::bf16)),
+                  "cast");
+}
+
+TEST_P(Indexing, ScatterRowsKeepsTheLastOfEachIndex) {
+  Cases random(worker(), 8);
+  for (int round = 0; round < 150; ++round) {
+    const DType type = all_types[round % all_types.size()], index_type = random.pick(integer_types);
+    const std::int64_t height = random.between(1, 40);
+    const Sizes row = random.sizes(0, 2, 300);
+    const Array table = random.awkward_values(joined({height}, row), type);
+    const Array indices =
+        random.values(random.sizes(0, 2, 60), index_type, 0, static_cast<double>(height - 1));
+    const Array rows = random.awkward_values(joined(indices.sizes, row), type);
+    Array expected = table;
+    const std::int64_t width = table.count() / height;
+    for (std::int64_t i = 0; i < rows.count(); ++i)
+      expected
+          .values[(static_cast<std::int64_t>(indices.values[i / width]) * width) + (i % width)] =
+          rows.values[i];
+    ASSERT_TRUE(matches(scatter_rows_(random.place(table, type), random.place(indices, index_type),
+                                      random.place(rows, type)),
+                        expected));
+  }
+}
+
+TEST_P(Indexing, ScatterRowsReadsFirstAndWritesNothingIfAnIndexIsBad) {
+  const Tensor table = vector_on(worker(), {1, 2, 3}),
+               indices = vector_on<int>(worker(), {1, 2, 0});
+  const Program turn = record([&] { scatter_rows_(table, indices, table); });
+  turn.run();
+  EXPECT_THAT(floats(table), ElementsAre(3, 1, 2));
+  fill_(select(indices, 0, 1), 3);
+  scatter_rows_(table, indices, worker().zeros({3}));
+  EXPECT_FAILS(bad_index, floats(table), "scatter_rows_", "index 3");
+  table.clear_error().get();
+  EXPECT_THAT(floats(table), ElementsAre(3, 1, 2));
 }
 
 TEST_P(Indexing, OneHotMatchesTheReference) {

@@ -185,6 +185,71 @@ TEST_P(Layers, LayerNormGradientsMatchFiniteDifferencesInEveryTypeAndLayout) {
   }
 }
 
+Array plain_rms_norm(const Array& x, const Array& gain, double epsilon) {
+  const Array squares = row_sums(
+      x.sizes, [&](auto& at) { return x.at(at) * x.at(at) / static_cast<double>(x.columns()); });
+  return tabulate(x.sizes, [&](auto& at) {
+    return x.at(at) / std::sqrt(squares.at(at) + epsilon) * gain.at(at);
+  });
+}
+
+TEST_P(Layers, RmsNormMatchesTheReference) {
+  Cases random(worker(), 11);
+  for (int round = 0; round < 120; ++round) {
+    const DType type = floating_types[round % 4];
+    const Array x = random.awkward_values(random.sizes(1, 3), type);
+    const bool scaled = !random.one_in(4);
+    const Array gain = scaled ? random.values({x.columns()}, type) : Array({x.columns()}, 1);
+    const auto run = [&](const Into& out) {
+      return rms_norm(random.place(x, type), scaled ? random.place(gain, type) : Tensor(), 0.25,
+                      out);
+    };
+    ASSERT_TRUE(random.check(run, plain_rms_norm(x, gain, 0.25), type, tolerance_of(type, 1)));
+  }
+  EXPECT_REJECTED(rms_norm(worker().zeros({2}), worker().zeros({3})), "rms_norm",
+                  "the gain must have shape [2]");
+}
+
+TEST_P(Layers, RmsNormGradientsMatchFiniteDifferencesInEveryTypeAndLayout) {
+  Cases random(worker(), 12);
+  for (int round = 0; round < 48; ++round) {
+    const DType type = floating_types[round % 4];
+    const Array x = random.values(random.sizes(1, 3, 70), type);
+    const Array error = random.values(x.sizes, type, -1, 1),
+                gain = random.values({x.columns()}, type);
+    const auto run = [&](DType as, const Into& a, const Into& b) {
+      return rms_norm_grad(random.place(error, as), random.place(x, as), random.place(gain, as),
+                           0.25, a, b);
+    };
+    const RmsNormGrad exact = run(DType::f64, {}, {});
+    ASSERT_TRUE(is_gradient(
+        download(exact.x), [&](auto& at) { return dot(error, plain_rms_norm(at, gain, 0.25)); },
+        x));
+    ASSERT_TRUE(is_gradient(
+        download(exact.gain), [&](auto& at) { return dot(error, plain_rms_norm(x, at, 0.25)); },
+        gain));
+    const Tolerance tolerance = tolerance_of(type, 16);
+    ASSERT_TRUE(random.check([&](auto& out) { return run(type, out, {}).x; }, download(exact.x),
+                             type, tolerance));
+    ASSERT_TRUE(random.check([&](auto& out) { return run(type, {}, out).gain; },
+                             download(exact.gain), type, tolerance));
+  }
+}
+
+TEST_P(Layers, TheNormsOfAHalfTypeCanGiveTheirParametersGradientsInF32) {
+  const Tensor x =
+      contiguous(broadcast_to(cast(vector_on(worker(), {-1, 1}), DType::bf16), {1001, 2}));
+  const Tensor error = worker().full({1001, 2}, 1, DType::bf16), gain = worker().zeros({2}),
+               bias = worker().zeros({2});
+  record([&] { layer_norm_grad(error, x, {}, 0, {}, into(gain), into(bias)); }).run();
+  EXPECT_THAT(floats(gain), ElementsAre(-1001, 1001));
+  EXPECT_THAT(floats(bias), ElementsAre(1001, 1001));
+  EXPECT_THAT(floats(rms_norm_grad(-error, x, {}, 0, {}, into(gain)).gain),
+              ElementsAre(1001, -1001));
+  EXPECT_REJECTED(rms_norm_grad(error, x, {}, 0, into(worker().zeros({1001, 2}))),
+                  "must have type bf16");
+}
+
 TEST_P(Layers, DropoutScalesWhatItKeepsAndRepeatsWithItsGenerator) {
   Cases random(worker(), 9);
   for (int round = 0; round < 40; ++round) {

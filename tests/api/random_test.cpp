@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
 #include "support/array.hpp"
 
@@ -68,6 +69,50 @@ TEST_P(Random, ASeedGivesTheSameValuesOnTheHostAndInAnyLayout) {
       EXPECT_EQ(first, second);
     }
   }
+}
+
+TEST_P(Random, SamplesFollowTheSoftmaxOfTheGreatestLogits) {
+  const std::int64_t n = 20'000;
+  const std::vector<float> logits{0, 2, -INFINITY, 1, -1};
+  for (const DType type : floating_types) {
+    const Tensor rows = broadcast_to(cast(vector_on(worker(), logits), type), {2, n / 2, 5});
+    for (const SampleOptions& options :
+         {SampleOptions{}, {.temperature = 3, .top_k = 9}, {.temperature = 0.5, .top_k = 2}}) {
+      const Tensor drawn = sample(rows, options);
+      ASSERT_EQ(drawn.shape(), Shape({2, n / 2}));
+      Array chances = tabulate({5}, [&](auto& at) {
+        return options.top_k == 2 && logits[at[0]] < 1
+                   ? 0
+                   : std::exp(logits[at[0]] / options.temperature);
+      });
+      const double total = std::accumulate(chances.values.begin(), chances.values.end(), 0.0);
+      for (double& chance : chances.values) chance /= total;
+      const Array shares = download(mean(reshape(one_hot(drawn, 5), {n, 5}), 0));
+      EXPECT_TRUE(matches(shares, chances, {.relative = 0.15})) << options.temperature;
+      EXPECT_TRUE(matches(shares, chances, {.absolute = 0.018})) << options.temperature;
+    }
+  }
+}
+
+TEST_P(Random, ASampleRepeatsWithItsGeneratorAndIsNewInEachRun) {
+  const Tensor even = worker().zeros({50, 1000}), logits = vector_on(worker(), {1, 5, 4});
+  Generator first{.seed = 3}, second = first;
+  const Array drawn = download(sample(even, {.top_k = 500}, &first));
+  EXPECT_TRUE(matches(sample(even, {.top_k = 500}, &second), drawn));
+  EXPECT_LT(std::ranges::max(drawn.values), 500);
+  const Tensor out = worker().zeros({50}, DType::i64);
+  const Program program = record([&] { sample(even, {.top_k = 40}, nullptr, into(out)); });
+  program.run();
+  const Array before = download(out);
+  program.run();
+  EXPECT_NE(download(out).values, before.values);
+
+  for (const SampleOptions& greedy :
+       {SampleOptions{.temperature = 0}, {.temperature = 1e-30}, {.top_k = 1}})
+    EXPECT_EQ(sample(logits, greedy).item<std::int64_t>().get(), 1);
+  EXPECT_REJECTED(sample(logits, {.temperature = -1}), "sample", "temperature is -1");
+  EXPECT_REJECTED(sample(logits, {.top_k = 0}), "top_k is 0");
+  EXPECT_REJECTED(sample(worker().zeros({2, 0})), "no classes");
 }
 
 TEST_P(Random, NeighbouringDrawsAreUncorrelated) {

@@ -156,6 +156,59 @@ TEST_P(Reductions, HalfTypesAccumulateInF32) {
   }
 }
 
+TEST_P(Reductions, HalfTypesCanGiveF32) {
+  for (const DType type : {DType::f16, DType::bf16}) {
+    const Tensor x = worker().full({70'001, 2}, 1, type), wide = worker().zeros({2});
+    EXPECT_THAT(floats(sum(x, 0, into(wide))), ElementsAre(70'001, 70'001));
+    EXPECT_FLOAT_EQ(floats(norm(x, 0, into(wide)))[0], std::sqrt(70'001.0F));
+    EXPECT_THAT(floats(max(x, 0, into(wide))), ElementsAre(1, 1));
+    fill_(select(x, 0, 0), 0);
+    EXPECT_FLOAT_EQ(floats(mean(x, 0, into(wide)))[1], 70'000.0F / 70'001);
+    for (const Tensor& terms : {x, transpose(contiguous(transpose(x)))})
+      EXPECT_THAT(floats(select(cumsum(terms, 0, into(worker().zeros(x.shape()))), 0, 69'999)),
+                  ElementsAre(69'999, 69'999));
+    EXPECT_EQ(sum(x).dtype(), type);
+    EXPECT_REJECTED(sum(x, 0, into(worker().zeros({2}, DType::f64))), "must have type");
+  }
+  EXPECT_REJECTED(sum(worker().zeros({2}), into(worker().zeros({}, DType::f16))),
+                  "must have type f32");
+}
+
+Array running_sums(Array x, int axis) {
+  std::int64_t inner = 1;
+  for (const std::int64_t size : std::span(x.sizes).subspan(axis + 1)) inner *= size;
+  for (std::int64_t i = 0; i < x.count(); ++i) {
+    if (i / inner % x.sizes[axis] != 0) x.values[i] += x.values[i - inner];
+  }
+  return x;
+}
+
+TEST_P(Reductions, CumsumMatchesTheReferenceInEveryTypeAndLayout) {
+  Cases random(worker(), 11);
+  for (int round = 0; round < 200; ++round) {
+    const DType type = all_types[round % all_types.size()],
+                result = is_floating(type) ? type : DType::i64;
+    const Array x = random.awkward_values(random.sizes(1, 4), type);
+    const auto axis = static_cast<int>(random.between(0, std::ssize(x.sizes) - 1));
+    ASSERT_TRUE(random.check([&](auto& out) { return cumsum(random.place(x, type), axis, out); },
+                             running_sums(x, axis), result,
+                             tolerance_of(result, static_cast<double>(x.sizes[axis]))));
+  }
+  EXPECT_REJECTED(cumsum(worker().zeros({})), "cumsum", "scalar");
+}
+
+TEST_P(Reductions, TheGradientOfCumsumIsTheSumOfTheErrorsFromThereOn) {
+  Cases random(worker(), 12);
+  const Array x = random.values({3, 5}, DType::f64), error = random.values({3, 5}, DType::f64);
+  const Tensor upstream = upload(worker(), error, DType::f64);
+  EXPECT_TRUE(is_gradient(
+      download(sum(upstream, keep(1)) - cumsum(upstream) + upstream),
+      [&](const Array& at) {
+        return dot(error, download(cumsum(upload(worker(), at, DType::f64))));
+      },
+      x));
+}
+
 TEST_P(Reductions, MayWriteOverTheirInput) {
   const Tensor x = worker().upload(std::vector<float>{1, 2, 3, 4}, {2, 2});
   sum(x, 1, into(select(x, 0, 1)));

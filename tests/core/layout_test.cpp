@@ -94,5 +94,23 @@ TEST(OperandList, KeepsOperandsThatSpillOutOfItsWords) {
   }
 }
 
+TEST(Layouts, ThoseThatInterleaveShareNoElement) {
+  std::mt19937 random(
+      1);  // NOLINT(cert-msc32-c,cert-msc51-cpp,bugprone-random-generator-seed): it must repeat.
+  const auto below = [&](int limit) { return static_cast<std::int64_t>(random() % limit); };
+  int found = 0;
+  for (int round = 0; round < 20'000; ++round) {
+    const auto any = [&] {
+      return Layout{{1 + below(4), 1 + below(4)}, {below(4) * 4, below(4)}, below(20)};
+    };
+    const Layout a = any(), b = any();
+    if (!a.interleaves(b)) continue;
+    ++found;
+    const Sizes taken = places(a);
+    for (const std::int64_t place : places(b)) ASSERT_EQ(std::ranges::count(taken, place), 0);
+  }
+  EXPECT_GT(found, 1000);
+}
+
 }  // namespace
 }  // namespace troupe::test

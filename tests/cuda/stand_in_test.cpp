@@ -169,7 +169,8 @@ TEST_F(StandInRules, AGraphsKernelIsCheckedAtCaptureAndUpdateAndLaunchedFromAnyG
 
 TEST_F(StandInRules, TheDriversLaunchesFollowTheSameRules) {
   const RawGpu other(0), gpu(1);
-  detail::CudaStream stream({}, detail::StreamKind::plain, nullptr, 1);
+  detail::ScratchUse scratch_use;
+  detail::CudaStream stream({}, detail::StreamKind::plain, nullptr, 1, scratch_use);
   const auto copy_from = [&](const RawGpu& source) {
     const detail::View to{reinterpret_cast<std::byte*>(gpu.data() + 4)};
     const detail::View from{reinterpret_cast<std::byte*>(source.data())};

@@ -52,6 +52,10 @@ struct MemoryInfo {
   std::size_t in_use = 0;  ///< Held by this worker's live tensors, pinned ones aside.
   std::size_t cached = 0;  ///< Dropped, and kept by this worker for its next tensors.
   std::size_t pinned = 0;  ///< Pinned host memory that this worker holds, in use or cached.
+  /// The most that `in_use` has been, since the start or `Worker::reset_peak_memory`.
+  std::size_t peak = 0;
+  /// Likewise for what a GPU's kernels and libraries work in. It is not part of the other figures.
+  std::size_t peak_scratch = 0;
 };
 
 /// Device time spent in the ops of one name.

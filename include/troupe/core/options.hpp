@@ -134,6 +134,8 @@ struct Options {
 
   /// False keeps a recorded program's collectives between its graphs, where they are slower.
   bool collectives_in_graphs = true;
+  /// False leaves every attention to troupe's own kernels, which take no time to plan.
+  bool cudnn = true;
 };
 
 }  // namespace troupe

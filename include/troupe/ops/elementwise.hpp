@@ -53,6 +53,11 @@ Tensor log(const Tensor& x, const Into& out = {});
 /// log(maximum(x, the smallest normal f32)), so a probability of 0 gives about -87.3.
 Tensor log_floored(const Tensor& x, const Into& out = {});
 Tensor sqrt(const Tensor& x, const Into& out = {});
+/// 1 / sqrt(x).
+Tensor rsqrt(const Tensor& x, const Into& out = {});
+Tensor sin(const Tensor& x, const Into& out = {});
+Tensor cos(const Tensor& x, const Into& out = {});
+Tensor erf(const Tensor& x, const Into& out = {});
 Tensor pow(const Value& base, const Value& exponent, const Into& out = {});
 
 /// In place: `add_(x, y)` is `add(x, y, into(x))`.
@@ -93,6 +98,20 @@ Tensor gelu_grad(const Tensor& error, const Tensor& x, const Into& out = {});
 Tensor tanh(const Tensor& x, const Into& out = {});
 /// From the output `y`.
 Tensor tanh_grad(const Tensor& error, const Tensor& y, const Into& out = {});
+
+/// x sigmoid(x).
+Tensor silu(const Tensor& x, const Into& out = {});
+/// x (1 + erf(x / sqrt(2))) / 2, which is libtorch's default.
+Tensor exact_gelu(const Tensor& x, const Into& out = {});
+
+// These gradients are from the input `x`, but for the last, which is from the output `y`.
+
+Tensor silu_grad(const Tensor& error, const Tensor& x, const Into& out = {});
+Tensor exact_gelu_grad(const Tensor& error, const Tensor& x, const Into& out = {});
+Tensor sin_grad(const Tensor& error, const Tensor& x, const Into& out = {});
+Tensor cos_grad(const Tensor& error, const Tensor& x, const Into& out = {});
+Tensor erf_grad(const Tensor& error, const Tensor& x, const Into& out = {});
+Tensor rsqrt_grad(const Tensor& error, const Tensor& y, const Into& out = {});
 
 // Operators work on each element too: `a * b` is not a matrix product, and `a == b` is a tensor.
 

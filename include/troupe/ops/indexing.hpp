@@ -12,8 +12,12 @@ namespace troupe {
 /// out[i...] = table[indices[i...]]. With a pinned table, it fetches host rows in one launch.
 Tensor gather_rows(const Tensor& table, const Tensor& indices, const Into& out = {});
 /// table[indices[i...]] += rows[i...], the gradient of `gather_rows`. Repeated indices all count,
-/// and the result repeats exactly. If any index is bad, nothing is added. Returns `table`.
+/// and the result repeats exactly. If any index is bad, nothing is added. An f32 table also takes
+/// rows of a half type. Returns `table`.
 Tensor scatter_add_rows_(const Tensor& table, const Tensor& indices, const Tensor& rows);
+/// table[indices[i...]] = rows[i...], as for a cache. Of repeated indices, the last counts. If any
+/// index is bad, nothing is written. Returns `table`.
+Tensor scatter_rows_(const Tensor& table, const Tensor& indices, const Tensor& rows);
 /// Adds a last axis of `classes` zeros, with a 1 at each label. It has the type of `out`, or else
 /// f32.
 Tensor one_hot(const Tensor& labels, std::int64_t classes, const Into& out = {});

@@ -28,10 +28,23 @@ struct LayerNormGrad {
   Tensor x, gain, bias;
 };
 
-/// The gradients of all three arguments of `layer_norm`, from its input.
+/// The gradients of all three arguments of `layer_norm`, from its input. For a half type,
+/// `gain_out` and `bias_out` may be f32.
 LayerNormGrad layer_norm_grad(const Tensor& error, const Tensor& x, const Tensor& gain = {},
                               double epsilon = 1e-5, const Into& x_out = {},
                               const Into& gain_out = {}, const Into& bias_out = {});
+
+/// x / sqrt(the mean of its squares + epsilon) * gain.
+Tensor rms_norm(const Tensor& x, const Tensor& gain = {}, double epsilon = 1e-5,
+                const Into& out = {});
+
+struct RmsNormGrad {
+  Tensor x, gain;
+};
+
+/// As `layer_norm_grad`.
+RmsNormGrad rms_norm_grad(const Tensor& error, const Tensor& x, const Tensor& gain = {},
+                          double epsilon = 1e-5, const Into& x_out = {}, const Into& gain_out = {});
 
 struct Dropout {
   Tensor y;

@@ -1,4 +1,7 @@
 // Reductions over one axis or over everything. Their results repeat exactly from run to run.
+//
+// For a half type, the output may be f32: `sum(x, 0, into(wide))`. The result is then never rounded
+// to the half type.
 #pragma once
 
 #include <troupe/tensor.hpp>
@@ -28,6 +31,9 @@ Tensor mean(const Tensor& x, const Into& out = {});
 /// The Euclidean norm, for floating types.
 Tensor norm(const Tensor& x, Axis axis, const Into& out = {});
 Tensor norm(const Tensor& x, const Into& out = {});
+
+/// The running sums along an axis, in the type that `sum` would give.
+Tensor cumsum(const Tensor& x, int axis = -1, const Into& out = {});
 
 // NaN beats every number, ties go to the lowest position, and an empty axis throws. Positions are
 // i64; over everything, they count in row-major order.

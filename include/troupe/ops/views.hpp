@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <vector>
 
 #include <troupe/tensor.hpp>
@@ -24,6 +25,15 @@ Tensor transpose(const Tensor& x, int first = -2, int second = -1);
 Tensor broadcast_to(const Tensor& x, const Shape& shape);
 /// Adds an axis of size 1, which becomes axis `axis` of the result.
 Tensor unsqueeze(const Tensor& x, int axis);
+/// Takes out an axis of size 1.
+Tensor squeeze(const Tensor& x, int axis);
+/// Cuts an axis into so many equal parts.
+Tensors split(const Tensor& x, std::int64_t parts, int axis = 0);
+/// Cuts it into parts of these sizes, which must add up to its own.
+Tensors split(const Tensor& x, const std::vector<std::int64_t>& sizes, int axis = 0);
+inline Tensors split(const Tensor& x, std::initializer_list<std::int64_t> sizes, int axis = 0) {
+  return split(x, std::vector(sizes), axis);
+}
 /// All of the storage that `x` is a view of, padding included, as a vector.
 Tensor storage_view(const Tensor& x);
 

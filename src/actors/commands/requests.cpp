@@ -39,6 +39,10 @@ WorkerRequest<MemoryInfo> memory_info() {
   return {[](WorkerResources& own) { return own.buffers().info(); }};
 }
 
+WorkerRequest<void> reset_peak_memory() {
+  return {[](WorkerResources& own) { own.buffers().reset_peak(); }};
+}
+
 WorkerRequest<void> release_cached_memory() {
   return {.run = [](WorkerResources& own) { own.buffers().release_cached(); }, .when_idle = true};
 }

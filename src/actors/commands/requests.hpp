@@ -32,6 +32,7 @@ TaskPtr make_request(WorkerRequest<void> request, SignalPtr signal);
 namespace requests {
 
 WorkerRequest<MemoryInfo> memory_info();
+WorkerRequest<void> reset_peak_memory();
 WorkerRequest<void> release_cached_memory();
 WorkerRequest<void> set_soft_limit(std::size_t bytes);
 WorkerRequest<void> set_profiling(bool on);

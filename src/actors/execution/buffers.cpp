@@ -17,7 +17,7 @@ constexpr std::size_t max_cached_blocks = 1024;
 std::size_t slot(Memory memory) { return memory == Memory::device ? 0 : 1; }
 
 // Pinning takes milliseconds, so nearby sizes share blocks. Device blocks keep their exact size,
-// which lets memory checkers see every overrun.
+// which lets memory checkers see overruns.
 std::size_t block_size(std::size_t bytes, Memory memory) {
   if (memory == Memory::device) return bytes;
   const std::size_t step = std::clamp(std::bit_ceil(bytes), std::size_t{4096}, largest_cached);
@@ -87,6 +87,7 @@ bool Buffers::allocate(Buffer& buffer, const BufferSpec& spec, Lane lane) {
   }
   buffer.home = lane;
   live_bytes_[slot(spec.memory)] += bytes;
+  peak_ = std::max(peak_, in_use());
   return true;
 }
 
@@ -181,10 +182,16 @@ std::size_t Buffers::excess() const {
          (std::max(cached_bytes_[1], budget_[1]) - budget_[1]);
 }
 
+void Buffers::reset_peak() {
+  peak_ = in_use();
+  device_.reset_peak_scratch();
+}
+
 MemoryInfo Buffers::info() const {
   MemoryInfo info = device_.memory_info();
   info.free = std::min(info.free, limit_ - std::min(limit_, in_use() + cached_bytes_[0]));
   info.in_use = in_use();
+  info.peak = peak_;
   info.cached += cached_bytes_[0];
   info.pinned = live_bytes_[1] + cached_bytes_[1] + staging_bytes_;
   return info;

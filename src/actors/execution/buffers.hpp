@@ -68,6 +68,7 @@ class Buffers {
 
   std::size_t in_use() const { return live_bytes_[0]; }
   MemoryInfo info() const;
+  void reset_peak();
 
  private:
   struct CachedBlock {
@@ -94,6 +95,7 @@ class Buffers {
   /// Oldest first.
   std::vector<CachedBlock> cached_;
   Totals live_bytes_{};
+  std::size_t peak_ = 0;
   Totals cached_bytes_{};
   /// The staging blocks that transfers are using, oldest first.
   std::vector<Block> staging_;

@@ -15,6 +15,15 @@ namespace {
 // page.
 constexpr std::size_t flags_per_page = 8192;
 
+std::string describe(const Flag& flag, Index limit) {
+  if (flag.raised == Flag::bad_length)
+    return fmt::format("a length is {}; use 0 up to its tensor's number of tokens", flag.value);
+  if (flag.raised == Flag::bad_start)
+    return fmt::format("a start is {}; they must begin at 0, never fall, and not pass {}",
+                       flag.value, limit - 1);
+  return fmt::format("index {} is outside [0, {})", flag.value, limit);
+}
+
 }  // namespace
 
 Flags::~Flags() {
@@ -58,9 +67,8 @@ Verdict::Check Flags::check_of(FlagRef flag, const char* name, Index limit) cons
   return [flag = std::move(flag), &shared = shared_, name, worker = device_.owner().worker,
           limit]() -> FailurePtr {
     if (flag->raised == 0) return nullptr;
-    return shared.make_failure(
-        {ErrorCode::bad_index, fmt::format("{} on worker {}: index {} is outside [0, {})", name,
-                                           worker, flag->value, limit)});
+    return shared.make_failure({ErrorCode::bad_index, fmt::format("{} on worker {}: {}", name,
+                                                                  worker, describe(*flag, limit))});
   };
 }
 

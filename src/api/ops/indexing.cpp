@@ -33,6 +33,29 @@ void require_matrix(const Call& call, const Tensor& x) {
   if (x.rank() != 2) call.reject("it needs a matrix, with one frame in each row; use reshape");
 }
 
+Tensor scatter(const char* name, bool adds, const Tensor& table, const Tensor& indices,
+               const Tensor& rows) {
+  const Call call(name, {&table, &indices, &rows});
+  call.require_shape(rows, picked_shape(call, table, indices), "the rows");
+  if (!adds || !detail::holds_sums_of(table.dtype(), rows.dtype()))
+    call.require_same_type(table, rows);
+  call.require_writable(table);
+  if (adds && table.dtype() == DType::boolean)
+    call.reject("there is no arithmetic on bool; convert with cast");
+  if (indices.count() == 0) return table;
+
+  const Shape folded{table.size(0), row_length(table)};
+  const bool overlaps = detail::may_overlap(table, rows);
+  const Tensor source = overlaps ? call.make(rows.shape(), rows.dtype()) : rows;
+  if (overlaps) call.copy(source, rows);
+  const Tensor target = call.input(table, folded, Form::adjacent_columns);
+  call.run(detail::op::ScatterRows{adds},
+           {target, call.input(source, {indices.count(), folded[1]}, Form::adjacent_columns),
+            call.input(indices, {indices.count()}, Form::strided)},
+           /*index_limit=*/folded[0]);
+  return call.finish({table, target, /*staged=*/!detail::may_overlap(table, target)});
+}
+
 }  // namespace
 
 Tensor gather_rows(const Tensor& table, const Tensor& indices, const Into& out) {
@@ -50,25 +73,12 @@ Tensor gather_rows(const Tensor& table, const Tensor& indices, const Into& out) 
   return call.finish(rows);
 }
 
-Tensor scatter_add_rows_(const Tensor& table, const Tensor& indices, const Tensor& rows) {
-  const Call call("scatter_add_rows_", {&table, &indices, &rows});
-  call.require_shape(rows, picked_shape(call, table, indices), "the rows");
-  call.require_same_type(table, rows);
-  call.require_writable(table);
-  if (table.dtype() == DType::boolean)
-    call.reject("there is no arithmetic on bool; convert with cast");
-  if (indices.count() == 0) return table;
+Tensor scatter_rows_(const Tensor& table, const Tensor& indices, const Tensor& rows) {
+  return scatter("scatter_rows_", false, table, indices, rows);
+}
 
-  const Shape folded{table.size(0), row_length(table)};
-  const bool overlaps = detail::may_overlap(table, rows);
-  const Tensor source = overlaps ? call.make(rows.shape(), rows.dtype()) : rows;
-  if (overlaps) call.copy(source, rows);
-  const Tensor target = call.input(table, folded, Form::adjacent_columns);
-  call.run(detail::op::ScatterAddRows{},
-           {target, call.input(source, {indices.count(), folded[1]}, Form::adjacent_columns),
-            call.input(indices, {indices.count()}, Form::strided)},
-           /*index_limit=*/folded[0]);
-  return call.finish({table, target, /*staged=*/!detail::may_overlap(table, target)});
+Tensor scatter_add_rows_(const Tensor& table, const Tensor& indices, const Tensor& rows) {
+  return scatter("scatter_add_rows_", true, table, indices, rows);
 }
 
 Tensor one_hot(const Tensor& labels, Index classes, const Into& out) {

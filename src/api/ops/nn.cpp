@@ -13,19 +13,9 @@ using Form = Call::Form;
 
 namespace {
 
-// [rows, columns] of a floating tensor.
-Shape rows_of(const Call& call, const Tensor& x) {
-  call.require_floating(x);
-  call.axis(-1, x.rank());
-  return detail::as_rows(x.shape());
-}
-
-// The type that statistics of such a tensor have.
-DType wide_type(const Tensor& x) { return x.dtype() == DType::f64 ? DType::f64 : DType::f32; }
-
 Tensor softmax_as(const char* name, const Tensor& x, bool log, const Into& out) {
   const Call call(name, {&x}, {&out});
-  const Shape rows = rows_of(call, x);
+  const Shape rows = call.rows_of(x);
   const Output y =
       call.output(call.result(out, x.shape(), x.dtype()), rows, Form::adjacent_columns);
   if (x.count() == 0) return y.result;
@@ -33,17 +23,10 @@ Tensor softmax_as(const char* name, const Tensor& x, bool log, const Into& out) 
   return call.finish(y);
 }
 
-// The rows of `x`, after checking that `error` is its like.
-Shape rows_of(const Call& call, const Tensor& error, const Tensor& x) {
-  call.require_same_type(error, x);
-  call.require_shape(error, x.shape(), "the error");
-  return rows_of(call, x);
-}
-
 Tensor softmax_grad_as(const char* name, const Tensor& error, const Tensor& y, bool log,
                        const Into& out) {
   const Call call(name, {&error, &y}, {&out});
-  const Shape rows = rows_of(call, error, y);
+  const Shape rows = call.rows_of(error, y);
   const Output grad =
       call.output(call.result(out, y.shape(), y.dtype()), rows, Form::adjacent_columns);
   if (y.count() == 0) return grad.result;
@@ -51,32 +34,6 @@ Tensor softmax_grad_as(const char* name, const Tensor& error, const Tensor& y, b
            {grad.target, call.input(error, rows, Form::adjacent_columns),
             call.input(y, rows, Form::adjacent_columns)});
   return call.finish(grad);
-}
-
-const Tensor* if_defined(const Tensor& tensor) { return tensor.defined() ? &tensor : nullptr; }
-
-// A layer norm's gain or bias, with `otherwise` in place of an undefined one.
-Tensor per_column(const Call& call, const Tensor& given, const Tensor& x, const char* what,
-                  int otherwise) {
-  if (!given.defined()) {
-    return broadcast_to(detail::fill(call, call.make({}, x.dtype()), otherwise), {x.size(-1)});
-  }
-  call.require_same_type(x, given);
-  call.require_shape(given, {x.size(-1)}, what);
-  return given;
-}
-
-void check_epsilon(const Call& call, double epsilon) {
-  if (!std::isfinite(epsilon) || epsilon < 0) call.reject("epsilon is {}; use 0 or more", epsilon);
-}
-
-// Sums rows, of any floating type, into `total`.
-void sum_rows(const Call& call, const Tensor& rows, const Tensor& total) {
-  if (rows.count() == 0) {
-    detail::fill(call, total, 0);
-  } else {
-    call.run(detail::op::Reduce{}, {total, unsqueeze(rows, 0)});
-  }
 }
 
 double keep_scale(const Call& call, double p) {
@@ -98,57 +55,25 @@ Tensor log_softmax_grad(const Tensor& error, const Tensor& y, const Into& out) {
   return softmax_grad_as("log_softmax_grad", error, y, true, out);
 }
 
-Tensor layer_norm(const Tensor& x, const Tensor& gain, const Tensor& bias, double epsilon,
-                  const Into& out) {
-  const Call call("layer_norm", {&x, if_defined(gain), if_defined(bias)}, {&out});
-  const Shape rows = rows_of(call, x);
-  check_epsilon(call, epsilon);
-  const Tensor gains = per_column(call, gain, x, "the gain", 1);
-  const Tensor biases = per_column(call, bias, x, "the bias", 0);
-  const Output y =
-      call.output(call.result(out, x.shape(), x.dtype()), rows, Form::adjacent_columns);
-  if (x.count() == 0) return y.result;
-  call.run(detail::op::LayerNorm{epsilon},
-           {y.target, call.input(x, rows, Form::adjacent_columns), gains, biases});
-  return call.finish(y);
-}
-
-LayerNormGrad layer_norm_grad(const Tensor& error, const Tensor& x, const Tensor& gain,
-                              double epsilon, const Into& x_out, const Into& gain_out,
-                              const Into& bias_out) {
-  const Call call("layer_norm_grad", {&error, &x, if_defined(gain)},
-                  {&x_out, &gain_out, &bias_out});
-  const Shape rows = rows_of(call, error, x);
-  check_epsilon(call, epsilon);
-  const Tensor gains = per_column(call, gain, x, "the gain", 1);
-  const auto column_totals = [&](const Into& out) {
-    return call.output(call.result(out, {rows[1]}, x.dtype()), {rows[1]}, Form::contiguous);
-  };
-  const Output of_x =
-      call.output(call.result(x_out, x.shape(), x.dtype()), rows, Form::adjacent_columns);
-  const Output of_gain = column_totals(gain_out);
-  const Output of_bias = column_totals(bias_out);
-
-  const Tensor errors =
-      call.input(error, rows, rows[1] == 1 ? Form::contiguous : Form::adjacent_columns);
-  const Tensor terms = call.make(rows, wide_type(x));
-  if (x.count() != 0) {
-    call.run(detail::op::LayerNormGrad{epsilon},
-             {of_x.target, terms, errors, call.input(x, rows, Form::adjacent_columns), gains});
-  }
-  sum_rows(call, terms, of_gain.target);
-  sum_rows(call, errors, of_bias.target);
-  return {call.finish(of_x), call.finish(of_gain), call.finish(of_bias)};
-}
-
 Dropout dropout(const Tensor& x, double p, Generator* generator, const Into& y, const Into& mask) {
   const Call call("dropout", {&x}, {&y, &mask});
   call.require_floating(x);
   const double scale = keep_scale(call, p);
-  const Into result = into(call.result(y, x.shape(), x.dtype()));
-  Tensor kept =
-      detail::draw(call, call.result(mask, x.shape(), DType::boolean), Bernoulli{1 - p}, generator);
-  return {detail::map<detail::kernels::formula::Mask>("dropout", result, kept, x, scale), kept};
+  const Dropout results{call.result(y, x.shape(), x.dtype()),
+                        call.result(mask, x.shape(), DType::boolean)};
+  if (x.count() == 0) return results;
+  const auto flat = [&](const Tensor& result) {
+    return call.output(result, x.shape(), Form::contiguous);
+  };
+  const Output dropped = flat(results.y), kept = flat(results.mask);
+  const Tensor given = call.input(x, x.shape(), Form::contiguous);
+  call.run(detail::op::Random{.distribution = detail::op::Distribution::bernoulli,
+                              .a = 1 - p,
+                              .generator = detail::take_counters(call, results.mask, generator),
+                              .drops = true,
+                              .kept_scale = scale},
+           {kept.target, dropped.target, given});
+  return {call.finish(dropped), call.finish(kept)};
 }
 
 Tensor dropout_grad(const Tensor& error, const Tensor& mask, double p, const Into& out) {
@@ -162,12 +87,12 @@ CrossEntropy cross_entropy(const Tensor& logits, const Tensor& labels,
                            const CrossEntropyOptions& options, const Into& loss,
                            const Into& gradient) {
   const Call call("cross_entropy", {&logits, &labels}, {&loss, &gradient});
-  const Shape rows = rows_of(call, logits);
+  const Shape rows = call.rows_of(logits);
   call.require_indices(labels);
   call.require_shape(labels, detail::axes_of(logits.shape(), 0, logits.rank() - 1), "the labels");
   detail::constant_for(call, options.scale, logits.dtype());
-  const Output losses = call.output(call.result(loss, labels.shape(), wide_type(logits)), {rows[0]},
-                                    Form::contiguous);
+  const Output losses = call.output(call.result(loss, labels.shape(), detail::wide_type(logits)),
+                                    {rows[0]}, Form::contiguous);
   const Output errors = call.output(call.result(gradient, logits.shape(), logits.dtype()), rows,
                                     Form::adjacent_columns);
   if (rows[0] != 0) {

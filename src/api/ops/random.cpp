@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include <troupe/random.hpp>
+#include <troupe/troupe.hpp>
 
 #include "api/ops/map.hpp"
 #include "api/ops/random.hpp"
@@ -61,19 +61,22 @@ void check(const Call& call, const Draw& draw, const Tensor& tensor) {
   }
 }
 
-}  // namespace
-
-Tensor detail::draw(const Call& call, const Tensor& tensor, const Distribution& distribution,
-                    Generator* generator) {
+Tensor draw(const Call& call, const Tensor& tensor, const Distribution& distribution,
+            Generator* generator) {
   Draw draw = parameters_of(distribution);
   check(call, draw, tensor);
   if (tensor.count() == 0) return tensor;
-  const auto counters =
-      detail::divide_up(tensor.count(), detail::kernels::draws_per_counter(tensor.dtype()));
-  draw.generator = call.take_counters(generator, counters);
+  draw.generator = detail::take_counters(call, tensor, generator);
   const detail::Output output = call.output(tensor, tensor.shape(), Call::Form::contiguous);
   call.run(draw, {output.target});
   return call.finish(output);
+}
+
+}  // namespace
+
+Generator detail::take_counters(const Call& call, const Tensor& tensor, Generator* generator) {
+  return call.take_counters(generator,
+                            divide_up(tensor.count(), kernels::draws_per_counter(tensor.dtype())));
 }
 
 Tensor random_(const Tensor& tensor, const Distribution& distribution, Generator* generator) {
@@ -81,13 +84,38 @@ Tensor random_(const Tensor& tensor, const Distribution& distribution, Generator
   const Into out = into(tensor);
   const Call call("random_", {}, {&out});
   call.require_writable(tensor);
-  return detail::draw(call, tensor, distribution, generator);
+  return draw(call, tensor, distribution, generator);
+}
+
+// The greatest of logit / temperature + Gumbel noise has the softmax's distribution.
+Tensor sample(const Tensor& logits, const SampleOptions& options, Generator* generator,
+              const Into& out) {
+  const Call call("sample", {&logits}, {&out});
+  const Shape rows = call.rows_of(logits);
+  if (rows[1] == 0) call.reject("there are no classes to choose from");
+  if (!std::isfinite(static_cast<float>(options.temperature)) || options.temperature < 0)
+    call.reject("the temperature is {}; use 0 or more", options.temperature);
+  const std::int64_t k = std::min(options.top_k.value_or(rows[1]), rows[1]);
+  if (k < 1) call.reject("top_k is {}; use 1 or more, or leave it out", k);
+  const Into result =
+      into(call.result(out, detail::axes_of(logits.shape(), 0, logits.rank() - 1), DType::i64));
+  if (options.temperature == 0 || rows[0] == 0) return argmax(logits, -1, result);
+
+  const Ranked best = k < rows[1] ? top_k(logits, k) : Ranked{logits, {}};
+  const DType wide = detail::wide_type(logits);
+  const Tensor waits = draw(call, call.make(best.values.shape(), wide), Exponential{}, generator);
+  axpby(-options.temperature, log(waits), 1,
+        logits.dtype() == wide ? best.values : cast(best.values, wide), into(waits));
+  if (k == rows[1]) return argmax(waits, -1, result);
+  const Tensor firsts =
+      reshape(waits.worker().arange(0, rows[0] * k, k, DType::i64), result.tensor().shape());
+  return gather_rows(reshape(best.positions, {-1}), argmax(waits, -1) + firsts, result);
 }
 
 Tensor Worker::random(const Shape& shape, const Distribution& distribution, DType type,
                       Generator* generator) const {
   const Call call("random", *this);
-  return detail::draw(call, call.make(shape, type), distribution, generator);
+  return draw(call, call.make(shape, type), distribution, generator);
 }
 
 }  // namespace troupe

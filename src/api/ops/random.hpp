@@ -7,8 +7,7 @@
 
 namespace troupe::detail {
 
-/// `random_`, under the name of `call`.
-Tensor draw(const Call& call, const Tensor& tensor, const Distribution& distribution,
-            Generator* generator);
+/// The generator for the next op that is sent, which fills `tensor` with draws.
+Generator take_counters(const Call& call, const Tensor& tensor, Generator* generator);
 
 }  // namespace troupe::detail

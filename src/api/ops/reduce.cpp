@@ -1,5 +1,7 @@
 // Brings a reduction into the form [outer, length, inner].
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include <troupe/ops/reduce.hpp>
 #include <troupe/ops/views.hpp>
@@ -32,21 +34,51 @@ Folding geometry_of(const Call& call, const Shape& shape, std::optional<Axis> ax
   return geometry;
 }
 
-// A view that has adjacent elements along inner or, if inner is 1, along length.
-Tensor folded_input(const Call& call, const Tensor& x, const Shape& folded) {
-  if (const std::optional<Layout> layout = detail::layout_of(x).reshaped(folded)) {
-    // If outer or inner is 1, the two can trade places. That turns a transposed matrix back.
-    const Layout turned{{folded[2], folded[1], folded[0]},
-                        {layout->strides[2], layout->strides[1], layout->strides[0]},
-                        layout->offset};
-    const auto fits = [](const Layout& form) {
-      return form.strides[form.shape[2] > 1 ? 2 : 1] == 1;
-    };
-    if (fits(*layout)) return detail::view_of(x, *layout);
-    if ((folded[0] == 1 || folded[2] == 1) && fits(turned)) return detail::view_of(x, turned);
+// A view that has adjacent elements along inner or, if inner is 1, along length. Undefined if there
+// is none.
+Tensor folded_view(const Tensor& x, const Shape& folded) {
+  const std::optional<Layout> layout = detail::layout_of(x).reshaped(folded);
+  if (!layout) return {};
+  const auto fits = [](const Layout& form) { return form.strides[form.shape[2] > 1 ? 2 : 1] == 1; };
+  if (fits(*layout)) return detail::view_of(x, *layout);
+  // If outer or inner is 1, the two can trade places. That turns a transposed matrix back.
+  const Layout turned{{folded[2], folded[1], folded[0]},
+                      {layout->strides[2], layout->strides[1], layout->strides[0]},
+                      layout->offset};
+  return (folded[0] == 1 || folded[2] == 1) && fits(turned) ? detail::view_of(x, turned) : Tensor();
+}
+
+struct FoldedInput {
+  Tensor view;
+  /// The order in which the kernel writes the result's axes. Empty for their own.
+  std::vector<int> order;
+};
+
+// A permuted tensor is reduced in the order of its memory, which saves copying it.
+FoldedInput folded_input(const Call& call, const Tensor& x, std::optional<Axis> axis,
+                         bool may_reorder) {
+  const Shape folded = geometry_of(call, x.shape(), axis).folded;
+  if (Tensor view = folded_view(x, folded); view.defined()) return {std::move(view), {}};
+  std::vector<int> order(x.rank());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater{},
+                           [&](int each) { return detail::layout_of(x).strides[each]; });
+  const int reduced = axis ? call.axis(axis->index, x.rank()) : -1;
+  if (axis) axis->index = static_cast<int>(std::ranges::find(order, reduced) - order.begin());
+  const Tensor sorted = permute(x, order);
+  Tensor view =
+      may_reorder ? folded_view(sorted, geometry_of(call, sorted.shape(), axis).folded) : Tensor();
+  if (!view.defined()) {
+    return {detail::view_of(call.input(x, x.shape(), Call::Form::contiguous),
+                            Layout::row_major(folded, x.is_contiguous() ? x.offset() : 0)),
+            {}};
   }
-  return detail::view_of(call.input(x, x.shape(), Call::Form::contiguous),
-                         Layout::row_major(folded, x.is_contiguous() ? x.offset() : 0));
+  if (!axis) return {std::move(view), {}};
+  if (!axis->kept) {
+    std::erase(order, reduced);
+    for (int& each : order) each -= each > reduced ? 1 : 0;
+  }
+  return {std::move(view), std::move(order)};
 }
 
 // Each result that is wanted has an `Into`.
@@ -63,19 +95,22 @@ Ranked reduce(const char* name, Reduction kind, const Tensor& x, std::optional<A
   const bool counts = kind == Reduction::sum && !is_floating(x.dtype());
   Ranked results;
   if (values != nullptr)
-    results.values = call.result(*values, shape, counts ? DType::i64 : x.dtype());
+    results.values = call.total(*values, shape, counts ? DType::i64 : x.dtype());
   if (positions != nullptr) results.positions = call.result(*positions, shape, DType::i64);
   if (shape.count() == 0) return results;
   if (folded[1] == 0)
     return {detail::fill(call, results.values, kind == Reduction::mean ? NAN : 0), {}};
 
-  const Tensor input = folded_input(call, x, folded);
+  // Over everything, a position counts in row-major order.
+  const auto [input, order] =
+      folded_input(call, x, axis, /*may_reorder=*/axis || positions == nullptr);
   std::array<detail::Output, 2> outputs;
   std::array<detail::OpTensor, 3> tensors;
   std::size_t count = 0;
   for (const Tensor* result : {&results.values, &results.positions}) {
     if (!result->defined()) continue;
-    outputs[count] = call.output(*result, shape, Call::Form::contiguous);
+    const Tensor ordered = order.empty() ? *result : permute(*result, order);
+    outputs[count] = call.output(ordered, ordered.shape(), Call::Form::contiguous);
     tensors[count] = outputs[count].target;
     ++count;
   }
@@ -114,6 +149,19 @@ Tensor argmax(const Tensor& x, const Into& out) { return positions_of("argmax", 
 Tensor argmin(const Tensor& x, Axis axis, const Into& out) { return positions_of("argmin", Reduction::min, x, axis, out); }
 Tensor argmin(const Tensor& x, const Into& out) { return positions_of("argmin", Reduction::min, x, {}, out); }
 // clang-format on
+
+Tensor cumsum(const Tensor& x, int axis, const Into& out) {
+  const Call call("cumsum", {&x}, {&out});
+  const Shape folded = geometry_of(call, x.shape(), axis).folded;
+  const DType type = is_floating(x.dtype()) ? x.dtype() : DType::i64;
+  const detail::Output sums =
+      call.output(call.total(out, x.shape(), type), folded, Call::Form::contiguous);
+  if (x.count() == 0) return sums.result;
+  const Tensor terms = x.dtype() == type ? x : call.make(x.shape(), type);
+  if (x.dtype() != type) call.copy(terms, x);
+  call.run(detail::op::Cumsum{}, {sums.target, call.input(terms, folded, Call::Form::contiguous)});
+  return call.finish(sums);
+}
 
 Ranked max_with_position(const Tensor& x, Axis axis, const Into& values, const Into& positions) {
   return reduce("max_with_position", Reduction::max, x, axis, &values, &positions);

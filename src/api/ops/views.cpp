@@ -1,4 +1,6 @@
 // Views: new layouts over the same storage.
+#include <fmt/format.h>
+
 #include <troupe/ops/views.hpp>
 
 #include "api/send/call.hpp"
@@ -116,6 +118,37 @@ Tensor unsqueeze(const Tensor& x, int axis) {
     if (i < whole.rank()) layout.push_back(whole.shape[i], whole.strides[i]);
   }
   return view_of(x, layout);
+}
+
+Tensor squeeze(const Tensor& x, int axis) {
+  const Call call("squeeze", {&x});
+  axis = call.axis(axis, x.rank());
+  if (x.size(axis) != 1) call.reject("axis {} has size {}, not 1", axis, x.size(axis));
+  return select(x, axis, 0);
+}
+
+Tensors split(const Tensor& x, Index parts, int axis) {
+  const Call call("split", {&x});
+  const Index size = x.size(call.axis(axis, x.rank()));
+  if (parts < 1 || size % parts != 0)
+    call.reject("{} does not divide into {} equal parts; give their sizes", size, parts);
+  return split(x, std::vector<Index>(parts, size / parts), axis);
+}
+
+Tensors split(const Tensor& x, const std::vector<Index>& sizes, int axis) {
+  const Call call("split", {&x});
+  const Index size = x.size(call.axis(axis, x.rank()));
+  Tensors parts;
+  Index begin = 0;
+  for (const Index each : sizes) {
+    if (each < 0 || each > size - begin) break;
+    parts.push_back(slice(x, axis, begin, begin + each));
+    begin += each;
+  }
+  if (parts.size() != sizes.size() || begin != size)
+    call.reject("the sizes [{}] must add up to {}, and none may be negative",
+                fmt::join(sizes, ", "), size);
+  return parts;
 }
 
 Tensor storage_view(const Tensor& x) {

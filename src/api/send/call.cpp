@@ -168,9 +168,28 @@ Tensor Call::result(const Into& into, const Shape& shape, DType type) const {
   }
   require_writable(given);
   for (const Tensor* other : operands().subspan(input_count_)) {
-    if (other != &given && may_overlap(*other, given)) reject("the outputs must not overlap");
+    if (other != &given && may_overlap(*other, given) &&
+        !layout_of(*other).interleaves(layout_of(given)))
+      reject("the outputs must not overlap");
   }
   return given;
+}
+
+Tensor Call::total(const Into& into, const Shape& shape, DType type) const {
+  const bool widens = into.tensor().defined() && holds_sums_of(into.tensor().dtype(), type);
+  return result(into, shape, widens ? into.tensor().dtype() : type);
+}
+
+Shape Call::rows_of(const Tensor& x) const {
+  require_floating(x);
+  axis(-1, x.rank());
+  return as_rows(x.shape());
+}
+
+Shape Call::rows_of(const Tensor& error, const Tensor& x) const {
+  require_same_type(error, x);
+  require_shape(error, x.shape(), "the error");
+  return rows_of(x);
 }
 
 Tensor Call::input(const Tensor& tensor, const Shape& shape, Form form) const {

@@ -89,6 +89,12 @@ class Call {
   /// The tensor of `into`, checked, or else a new one.
   Tensor result(const Into& into, const Shape& shape, DType type) const;
 
+  /// The same for a sum of many terms. For a half type, `into` may also be f32.
+  Tensor total(const Into& into, const Shape& shape, DType type) const;
+  /// [rows, columns] of a floating tensor. With `error`, it checks that this is its like.
+  Shape rows_of(const Tensor& x) const;
+  Shape rows_of(const Tensor& error, const Tensor& x) const;
+
   /// The forms in which kernels want their operands.
   enum class Form : std::uint8_t { contiguous, adjacent_columns, strided, matrices };
   /// `tensor` under `shape`, in that form: a view if it can be, or else a copy.
@@ -137,6 +143,18 @@ class Call {
   std::size_t input_count_ = 0;
   std::size_t operand_count_ = 0;
 };
+
+inline const Tensor* if_defined(const Tensor& tensor) {
+  return tensor.defined() ? &tensor : nullptr;
+}
+/// The type that statistics of a floating tensor have.
+inline DType wide_type(const Tensor& x) {
+  return x.dtype() == DType::f64 ? DType::f64 : DType::f32;
+}
+/// Whether sums of `terms` may be kept in `total`: the same type, or f32 for a half type.
+inline bool holds_sums_of(DType total, DType terms) {
+  return total == terms || (total == DType::f32 && (terms == DType::f16 || terms == DType::bf16));
+}
 
 /// "f32[2, 3] on worker 0".
 std::string describe(const Tensor& tensor);

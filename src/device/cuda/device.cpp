@@ -10,6 +10,7 @@
 #include "device/cuda/graph.hpp"
 #include "device/cuda/share.hpp"
 #include "device/platform.hpp"
+#include "kernels/pack.hpp"
 
 namespace troupe::detail {
 namespace {
@@ -54,6 +55,7 @@ class CudaDevice final : public Device {
       : Device(owner, platform.usable_from(owner.gpu)),
         sm_count_(platform.gpus[owner.gpu].properties.sm_count),
         blas_(options),
+        cudnn_(options.cudnn && platform.gpus[owner.gpu].properties.compute_major >= 8),
         compiled_(options.compile, platform.gpus[owner.gpu].properties) {
     check(cudaSetDevice(platform.gpus[owner.gpu].ordinal));
     require_kernel_code();
@@ -65,7 +67,7 @@ class CudaDevice final : public Device {
       blas_.limit_to(sm_count_);
     }
     if (options.fuse) load_elementwise_kernels();
-    thin_products_ = kernels::has_thin_product();
+    tensor_cores_ = kernels::has_tensor_core_code();
     make_pool(platform.gpus[owner.gpu].ordinal);
     open_to_peers(platform);
     if (options.make_allocator) allocator_ = options.make_allocator(owner.worker);
@@ -89,8 +91,11 @@ class CudaDevice final : public Device {
     check(cudaMemPoolGetAttribute(pool_.get(), cudaMemPoolAttrReservedMemCurrent, &reserved));
     check(cudaMemPoolGetAttribute(pool_.get(), cudaMemPoolAttrUsedMemCurrent, &used));
     info.cached = reserved - used;
+    info.peak_scratch = scratch_use_.peak;
     return info;
   }
+
+  void reset_peak_scratch() override { scratch_use_.peak = scratch_use_.bytes; }
 
   std::uint64_t compiled_launches() const override { return compiled_.launches(); }
 
@@ -129,7 +134,7 @@ class CudaDevice final : public Device {
   }
 
   std::unique_ptr<DeviceStream> do_make_stream(StreamKind kind) override {
-    return std::make_unique<CudaStream>(owner(), kind, pool_.get(), sm_count_);
+    return std::make_unique<CudaStream>(owner(), kind, pool_.get(), sm_count_, scratch_use_);
   }
 
   std::unique_ptr<DeviceEvent> do_make_event(bool timed) override {
@@ -152,11 +157,14 @@ class CudaDevice final : public Device {
   }
 
   void* do_allocate(std::size_t bytes, Memory memory, DeviceStream& stream) override {
+    // Kernels read whole aligned words, which a memory checker would otherwise report.
+    const std::size_t whole_words =
+        (bytes + kernels::pack_bytes - 1) / kernels::pack_bytes * kernels::pack_bytes;
     void* data = nullptr;
     const cudaError_t status =
         memory == Memory::pinned
             ? cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped)
-            : cudaMallocFromPoolAsync(&data, bytes, pool_.get(), own(stream).stream());
+            : cudaMallocFromPoolAsync(&data, whole_words, pool_.get(), own(stream).stream());
     if (status == cudaErrorMemoryAllocation) {
       static_cast<void>(cudaGetLastError());
       return nullptr;
@@ -173,7 +181,7 @@ class CudaDevice final : public Device {
 
   void do_run(DeviceStream& stream, const Op& op, std::span<const View> views,
               const RunOptions& options) override {
-    std::visit(CudaDispatch{own(stream), views, options, blas_, thin_products_}, op);
+    std::visit(CudaDispatch{own(stream), views, options, blas_, cudnn_, tensor_cores_}, op);
     own(stream).end_op();
   }
 
@@ -207,9 +215,11 @@ class CudaDevice final : public Device {
 
   std::optional<SmShare> share_;
   int sm_count_;
-  bool thin_products_ = false;
+  bool tensor_cores_ = false;
   Owned<cudaMemPool_t, cudaMemPoolDestroy> pool_;
   Blas blas_;
+  CudnnAttention cudnn_;
+  ScratchUse scratch_use_;
   CompiledKernels compiled_;
 };
 

@@ -4,17 +4,17 @@
 #include <bit>
 
 #include "device/cuda/blas.hpp"
+#include "device/cuda/cudnn.hpp"
 #include "kernels/formulas.hpp"
 
 namespace troupe::detail {
 
-/// A visitor for `Op`. An op that has no overload here, and is not a `PortableOp`, does not
-/// compile.
+/// A visitor for `Op`. An op that has no overload here, and is neither a `RowOp` nor a
+/// `PortableOp`, does not compile.
 struct CudaDispatch {
   static constexpr std::size_t small_bytes = std::size_t{128} << 10;
 
   void operator()(const op::Reduce& reduce) const { launch_reduce(queue, reduce, views); }
-  void operator()(const op::Softmax& softmax) const { launch_softmax(queue, softmax, views); }
 
   void operator()(const op::Map& map) const {
     const View& out = views[0];
@@ -23,7 +23,7 @@ struct CudaDispatch {
     const bool sets_bytes = map.formula == kernels::Formulas::id<kernels::formula::Identity>() &&
                             map.constant_mask == 1 && (bits == 0 || size_of(out.type) == 1) &&
                             out.memory == Memory::device && !out.lent && out.layout.contiguous();
-    if (!sets_bytes || queue.in_graph() || bytes > small_bytes)
+    if (!sets_bytes || queue.in_graph() || (bytes > small_bytes && is_floating(out.type)))
       return launch_map(queue, kernels::plan_map(map, views));
     // That takes the host less than half as long as a launch.
     const SynchronizingCall first_fill(!std::exchange(queue.has_filled, true));
@@ -49,7 +49,7 @@ struct CudaDispatch {
   }
 
   void operator()(const op::Matmul& matmul) const {
-    if (!has_thin_product || !try_thin_product(queue, matmul, views))
+    if (!has_tensor_cores || !try_thin_product(queue, matmul, views))
       blas.matmul(options.blas_handle, queue, matmul, views);
   }
 
@@ -57,15 +57,39 @@ struct CudaDispatch {
     if (!try_vector_combine(queue, combine, views)) launch_portable(queue, combine, views, nullptr);
   }
 
+  void operator()(const op::Softmax& softmax) const {
+    if (!try_softmax(queue, softmax, views)) (*this)(kernels::RowOp(softmax));
+  }
   void operator()(const op::CrossEntropy& loss) const {
-    if (!try_cross_entropy(queue, loss, views, options.flag))
-      launch_portable(queue, loss, views, options.flag);
+    if (!try_cross_entropy(queue, loss, views, options.flag)) (*this)(kernels::RowOp(loss));
+  }
+  void operator()(const op::NormGrad& norm) const {
+    if (!try_norm_grad(queue, norm, views)) (*this)(kernels::RowOp(norm));
+  }
+  void operator()(const kernels::RowOp& op) const { launch_row_op(queue, op, views, options.flag); }
+
+  void operator()(const op::Attention& attention) const {
+    if (cudnn.try_forward(queue, attention, views)) return;
+    if (!has_tensor_cores || !try_attention(queue, attention, views, options.flag))
+      (*this)(kernels::PortableOp(attention));
+  }
+  void operator()(const op::AttentionGrad& grad) const {
+    if (cudnn.try_backward(queue, grad, views)) return;
+    if (!has_tensor_cores || !try_attention_grad(queue, grad, views, options.flag))
+      (*this)(kernels::PortableOp(grad));
+  }
+
+  void operator()(const op::Cumsum& cumsum) const {
+    views[1].size(2) == 1 ? launch_row_scan(queue, views) : (*this)(kernels::PortableOp(cumsum));
+  }
+  void operator()(const op::TopK& top) const {
+    if (!try_top_k(queue, views)) (*this)(kernels::PortableOp(top));
   }
 
   void operator()(const kernels::PortableOp& op) const {
     // These sort with CUB, whose first launches troupe cannot tell from later ones.
     const SynchronizingCall may_load(std::holds_alternative<op::TopK>(op) ||
-                                     std::holds_alternative<op::ScatterAddRows>(op));
+                                     std::holds_alternative<op::ScatterRows>(op));
     launch_portable(queue, op, views, options.flag);
   }
 
@@ -73,7 +97,8 @@ struct CudaDispatch {
   std::span<const View> views;
   const RunOptions& options;
   Blas& blas;
-  bool has_thin_product;
+  CudnnAttention& cudnn;
+  bool has_tensor_cores;
 };
 
 }  // namespace troupe::detail

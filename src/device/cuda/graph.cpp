@@ -51,6 +51,7 @@ struct Node {
   /// troupe's own kernels, in the order of their launches.
   std::vector<cudaGraphNode_t> kernels;
   std::byte* scratch = nullptr;
+  std::unordered_set<const void*> with_shared_memory;
 };
 
 /// The tracks' scratch space, which lives as long as any graph that shares it.
@@ -66,6 +67,7 @@ class Areas {
   ~Areas() {
     const SynchronizingCall may_wait;
     for (void* area : all_) static_cast<void>(cudaFreeAsync(area, first_home_.stream()));
+    first_home_.scratch_use().bytes -= bytes_;
   }
 
   /// Makes `area` at least this large. Earlier nodes keep the memory that it had.
@@ -75,6 +77,8 @@ class Areas {
       void* data = nullptr;
       check(cudaMallocFromPoolAsync(&data, bytes, home.pool(), home.stream()));
       all_.push_back(data);
+      bytes_ += bytes;
+      home.scratch_use().add(bytes);
       area = {static_cast<std::byte*>(data), bytes};
     }
     return area.data();
@@ -85,6 +89,7 @@ class Areas {
  private:
   CudaStream& first_home_;
   std::vector<void*> all_;
+  std::size_t bytes_ = 0;
 };
 
 /// What captured work refers to. It lives as long as the graph.
@@ -113,6 +118,7 @@ class Track final : public CudaQueue {
   }
 
   void launch(const void* kernel, kernels::Grid grid, void** arguments) override {
+    allow_shared_memory(kernel, grid, node->with_shared_memory);
     cudaLaunchAttribute early{};
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;
@@ -153,7 +159,7 @@ class Track final : public CudaQueue {
 /// Takes an op's launches again, and puts each in the place of the one that was captured.
 class NodeUpdater final : public CudaQueue {
  public:
-  NodeUpdater(const CudaStream& home, cudaGraphExec_t graph, const Node& node, KeptObjects& kept)
+  NodeUpdater(const CudaStream& home, cudaGraphExec_t graph, Node& node, KeptObjects& kept)
       : CudaQueue(home.owner(), home.sm_count()), graph_(graph), node_(node), kept_(kept) {}
 
   void drain() noexcept override {}
@@ -164,6 +170,7 @@ class NodeUpdater final : public CudaQueue {
   void keep_for_work(const std::shared_ptr<const void>& object) override { kept_.insert(object); }
 
   void launch(const void* kernel, kernels::Grid grid, void** arguments) override {
+    allow_shared_memory(kernel, grid, node_.with_shared_memory);
     const cudaKernelNodeParams parameters{const_cast<void*>(kernel),
                                           grid.blocks,
                                           dim3(grid.threads),
@@ -179,7 +186,7 @@ class NodeUpdater final : public CudaQueue {
   }
 
   cudaGraphExec_t graph_;
-  const Node& node_;
+  Node& node_;
   KeptObjects& kept_;
   std::size_t launches_ = 0;
 };

@@ -1,6 +1,7 @@
 // A CUDA stream with the scratch space and BLAS workspace that only its work uses.
 #pragma once
 
+#include <algorithm>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -14,6 +15,17 @@ using OwnedStream = Owned<cudaStream_t, cudaStreamDestroy>;
 OwnedStream make_cuda_stream(StreamKind kind = StreamKind::plain);
 
 using KeptObjects = std::unordered_set<std::shared_ptr<const void>>;
+
+/// What a worker's streams and graphs hold of scratch space and workspaces.
+struct ScratchUse {
+  void add(std::size_t more) { peak = std::max(peak, bytes += more); }
+
+  std::size_t bytes = 0, peak = 0;
+};
+
+/// A kernel must ask before it can have much shared memory. Call this before each launch.
+void allow_shared_memory(const void* kernel, kernels::Grid grid,
+                         std::unordered_set<const void*>& have_asked);
 
 /// Where a GPU's work goes: a stream, or a track of a graph.
 class CudaQueue : public DeviceStream, public kernels::Queue {
@@ -48,7 +60,8 @@ class CudaQueue : public DeviceStream, public kernels::Queue {
 
 class CudaStream final : public CudaQueue {
  public:
-  CudaStream(Owner owner, StreamKind kind, cudaMemPool_t pool, int sm_count);
+  CudaStream(Owner owner, StreamKind kind, cudaMemPool_t pool, int sm_count,
+             ScratchUse& scratch_use);
   ~CudaStream() override;
 
   void drain() noexcept override { static_cast<void>(cudaStreamSynchronize(stream())); }
@@ -63,17 +76,20 @@ class CudaStream final : public CudaQueue {
   bool in_graph() const override { return false; }
 
   cudaMemPool_t pool() const { return pool_; }
+  ScratchUse& scratch_use() const { return scratch_use_; }
 
  private:
   void replace(std::span<std::byte>& area, std::size_t bytes);
 
   OwnedStream stream_;
   cudaMemPool_t pool_;
+  ScratchUse& scratch_use_;
   std::span<std::byte> scratch_;
   std::span<std::byte> workspace_;
   /// Launching through the driver saves the runtime's search for the kernel, under its lock.
   decltype(&cuLaunchKernel) driver_launch_;
   std::unordered_map<const void*, cudaFunction_t> functions_;
+  std::unordered_set<const void*> with_shared_memory_;
   /// What recent work needs, and what the work before `older_work_` does.
   KeptObjects kept_, kept_for_older_work_;
   Owned<cudaEvent_t, cudaEventDestroy> older_work_;

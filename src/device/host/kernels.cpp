@@ -9,38 +9,8 @@
 namespace troupe::detail {
 namespace {
 
-struct LoneThread {
-  // A GPU adds a row up as a tree. One thread needs the extra bits to be as accurate.
-  template <class W>
-  using Total = std::conditional_t<std::is_same_v<W, double>, long double, double>;
-  static constexpr int lane = 0;
-  static constexpr int size = 1;
-
-  template <class W>
-  W sum(W value) const {
-    return value;
-  }
-  template <class S, class Merge>
-  S reduce(S value, const Merge& /*merge*/) const {
-    return value;
-  }
-  template <class W>
-  W max(W value) const {
-    return value;
-  }
-};
-
-struct Host {
-  std::vector<kernels::SortItem> items;
-
-  template <class Make>
-  const kernels::SortItem* sorted(Index count, const Make& make) {
-    items.resize(count);
-    for (Index i = 0; i < count; ++i) items[i] = make(i);
-    std::ranges::sort(items, std::less{});
-    return items.data();
-  }
-
+class Host {
+ public:
   template <class Body>
   void each(Index count, const Body& body) {
     for (Index i = 0; i < count; ++i) body(i);
@@ -48,9 +18,57 @@ struct Host {
 
   template <class Body>
   void rows(Index count, Index /*columns*/, const Body& body) {
-    for (Index row = 0; row < count; ++row) body(LoneThread{}, row);
+    for (Index row = 0; row < count; ++row) body(kernels::LoneThread<true>{}, row);
   }
+
+  template <class Body>
+  void each_row(const Body& body) {
+    rows(body.x.count, body.x.columns, kernels::OnPlainRows<Body>{body});
+  }
+
+  template <class Locate>
+  void move_rows(kernels::RowMoves moves, const Locate& locate) {
+    for (Index row = 0; row < moves.count; ++row) {
+      const auto [to, from] = locate(row);
+      if (to == nullptr) continue;
+      from != nullptr ? std::copy_n(from, moves.bytes, to)
+                      : std::fill_n(to, moves.bytes, std::byte{});
+    }
+  }
+
+  std::byte* scratch(std::size_t bytes) {
+    scratch_.resize(bytes);
+    return scratch_.data();
+  }
+
+  template <class Make>
+  kernels::Sorted sorted(Index count, int /*bits*/, const Make& make, std::size_t more) {
+    std::vector<kernels::SortPair> pairs(count);
+    for (Index i = 0; i < count; ++i) pairs[i] = make(i);
+    std::ranges::stable_sort(pairs, {}, &kernels::SortPair::key);
+    keys_.resize(count);
+    values_.resize(count);
+    std::ranges::transform(pairs, keys_.begin(), &kernels::SortPair::key);
+    std::ranges::transform(pairs, values_.begin(), &kernels::SortPair::value);
+    return {keys_.data(), values_.data(), scratch(more)};
+  }
+
+ private:
+  std::vector<std::byte> scratch_;
+  std::vector<std::uint64_t> keys_;
+  std::vector<Index> values_;
 };
+
+void top_k_on_host(const kernels::TopKRows& job) {
+  std::vector<std::pair<std::uint64_t, Index>> ranked(job.columns);
+  for (Index row = 0; row < job.positions.count; ++row) {
+    for (Index column = 0; column < job.columns; ++column)
+      ranked[column] = {kernels::ByValue{job}((row * job.columns) + column).key, column};
+    std::ranges::partial_sort(ranked, ranked.begin() + job.positions.columns);
+    for (Index rank = 0; rank < job.positions.columns; ++rank)
+      job.place(row, rank, ranked[rank].second);
+  }
+}
 
 }  // namespace
 
@@ -65,6 +83,8 @@ void run_on_host(const Op& op, std::span<const View> views, Flag* flag) {
           reduce_on_host(kind, views);
         } else if constexpr (std::is_same_v<Kind, op::Matmul>) {
           matmul_on_host(kind, views);
+        } else if constexpr (std::is_same_v<Kind, op::TopK>) {
+          top_k_on_host(kernels::TopKRows(views));
         } else {
           Host host;
           kernels::run(host, kind, views, flag);

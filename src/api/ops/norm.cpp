@@ -1,0 +1,110 @@
+// Checks and sends the layer and RMS norms, and their gradients.
+#include <cmath>
+
+#include <troupe/ops/nn.hpp>
+
+#include "api/ops/map.hpp"
+
+namespace troupe {
+namespace {
+
+using detail::Call;
+using detail::if_defined;
+using detail::Output;
+
+void check_norm(const Call& call, const Tensor& x, const Tensor& gain, const Tensor& bias,
+                double epsilon) {
+  if (!std::isfinite(epsilon) || epsilon < 0) call.reject("epsilon is {}; use 0 or more", epsilon);
+  for (const Tensor* given : {&gain, &bias}) {
+    if (!given->defined()) continue;
+    call.require_same_type(x, *given);
+    call.require_shape(*given, {x.size(-1)}, given == &gain ? "the gain" : "the bias");
+  }
+}
+
+/// An op's tensors, some of which it may lack.
+class SomeTensors {
+ public:
+  void add(Tensor tensor) {
+    if (!tensor.defined()) return;
+    uses_.at(count_) = tensors_.at(count_) = std::move(tensor);
+    ++count_;
+  }
+  void add_vector(const Call& call, const Tensor& vector) {
+    if (vector.defined()) add(call.input(vector, vector.shape(), Call::Form::contiguous));
+  }
+  std::span<const detail::OpTensor> all() const { return std::span(uses_).first(count_); }
+
+ private:
+  std::array<Tensor, 6> tensors_;
+  std::array<detail::OpTensor, 6> uses_;
+  std::size_t count_ = 0;
+};
+
+Tensor normalise(const char* name, bool centres, const Tensor& x, const Tensor& gain,
+                 const Tensor& bias, double epsilon, const Into& out) {
+  const Call call(name, {&x, if_defined(gain), if_defined(bias)}, {&out});
+  const Shape rows = call.rows_of(x);
+  check_norm(call, x, gain, bias, epsilon);
+  const Output y =
+      call.output(call.result(out, x.shape(), x.dtype()), rows, Call::Form::adjacent_columns);
+  if (x.count() == 0) return y.result;
+  SomeTensors tensors;
+  tensors.add(y.target);
+  tensors.add(call.input(x, rows, Call::Form::adjacent_columns));
+  tensors.add_vector(call, gain);
+  tensors.add_vector(call, bias);
+  call.run(detail::op::Norm{epsilon, centres, gain.defined(), bias.defined()}, tensors.all());
+  return call.finish(y);
+}
+
+LayerNormGrad norm_grad(const char* name, bool centres, const Tensor& error, const Tensor& x,
+                        const Tensor& gain, double epsilon, const Into& x_out, const Into& gain_out,
+                        const Into& bias_out) {
+  const Call call(name, {&error, &x, if_defined(gain)}, {&x_out, &gain_out, &bias_out});
+  const Shape rows = call.rows_of(error, x);
+  check_norm(call, x, gain, {}, epsilon);
+  const auto column_totals = [&](const Into& out) {
+    return call.output(call.total(out, {rows[1]}, x.dtype()), {rows[1]}, Call::Form::contiguous);
+  };
+  const Output of_x =
+      call.output(call.result(x_out, x.shape(), x.dtype()), rows, Call::Form::adjacent_columns);
+  const Output of_gain = column_totals(gain_out);
+  const Output of_bias = centres ? column_totals(bias_out) : Output{};
+  if (x.count() == 0)
+    return {of_x.result, detail::fill(call, of_gain.result, 0),
+            centres ? detail::fill(call, of_bias.result, 0) : Tensor()};
+  SomeTensors tensors;
+  for (const Output* output : {&of_x, &of_gain, &of_bias}) tensors.add(output->target);
+  for (const Tensor* input : {&error, &x})
+    tensors.add(call.input(*input, rows, Call::Form::adjacent_columns));
+  tensors.add_vector(call, gain);
+  call.run(detail::op::NormGrad{epsilon, centres, gain.defined()}, tensors.all());
+  return {call.finish(of_x), call.finish(of_gain), call.finish(of_bias)};
+}
+
+}  // namespace
+
+Tensor layer_norm(const Tensor& x, const Tensor& gain, const Tensor& bias, double epsilon,
+                  const Into& out) {
+  return normalise("layer_norm", true, x, gain, bias, epsilon, out);
+}
+
+Tensor rms_norm(const Tensor& x, const Tensor& gain, double epsilon, const Into& out) {
+  return normalise("rms_norm", false, x, gain, {}, epsilon, out);
+}
+
+LayerNormGrad layer_norm_grad(const Tensor& error, const Tensor& x, const Tensor& gain,
+                              double epsilon, const Into& x_out, const Into& gain_out,
+                              const Into& bias_out) {
+  return norm_grad("layer_norm_grad", true, error, x, gain, epsilon, x_out, gain_out, bias_out);
+}
+
+RmsNormGrad rms_norm_grad(const Tensor& error, const Tensor& x, const Tensor& gain, double epsilon,
+                          const Into& x_out, const Into& gain_out) {
+  LayerNormGrad all =
+      norm_grad("rms_norm_grad", false, error, x, gain, epsilon, x_out, gain_out, {});
+  return {std::move(all.x), std::move(all.gain)};
+}
+
+}  // namespace troupe
