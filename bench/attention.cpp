@@ -165,6 +165,8 @@ void measure() {
       {"gpt2", DType::bf16, {8, 1024, 12, 64}, 1024, 12, true},
       {"encoder", DType::f16, {256, 128, 12, 32}, 128, 12, false, encoder_starts()},
       {"grouped", DType::bf16, {4, 2048, 32, 128}, 2048, 8, true},
+      {"grouped 4,096", DType::bf16, {2, 4096, 32, 128}, 4096, 8, true},
+      {"gpt2 at batch 32", DType::bf16, {32, 1024, 12, 64}, 1024, 12, true},
       {"f32", DType::f32, {8, 1024, 12, 64}, 1024, 12, true},
       {"f32 grouped", DType::f32, {1, 2048, 32, 128}, 2048, 8, true},
       {"32,768", DType::bf16, {1, 32'768, 12, 64}, 32'768, 12, true},
@@ -177,7 +179,7 @@ void measure() {
     const Runtime runtime({.workers = 1, .backend = Backend::cuda, .cudnn = cudnn});
     const bench::InputMaker maker(runtime.worker(0), 1 << 28);
     for (Case each : cases) {
-      if (!cudnn && (each.type != DType::bf16 || each.is_one_query())) continue;
+      if (!cudnn && !each.is_long() && each.name != "gpt2" && each.name != "grouped") continue;
       if (!cudnn) each.name = "own " + each.name;
       measure_case(runtime.worker(0), maker, each);
     }

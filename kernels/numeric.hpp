@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <numbers>
 #include <type_traits>
 
 #include "core/view.hpp"
@@ -174,11 +175,14 @@ TROUPE_SHARED void store(void* data, DType type, Index at, W value) {
 
 /// On a GPU, f32 takes the hardware's exponential. For arguments that are not positive, that is
 /// good to a few units in the last place for every result large enough to matter beside 1.
+/// Subnormal results are 0.
 template <class W>
 TROUPE_SHARED W exponential(W x) {
 #ifdef __CUDA_ARCH__
   if constexpr (std::is_same_v<W, float>) {
-    return __expf(x);
+    x *= std::numbers::log2e_v<float>;
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
   } else
 #endif
   {
@@ -193,6 +197,22 @@ TROUPE_SHARED W multiply_add(W a, W b, W c) {
   return std::fma(a, b, c);
 #else
   return (a * b) + c;
+#endif
+}
+
+/// `sum` may be wider than the factors.
+template <class Sum, class W>
+TROUPE_SHARED void add_product(Sum& sum, W a, W b) {
+  sum = multiply_add<Sum>(a, b, sum);
+}
+
+/// On a GPU, f32 takes the hardware's, which is good to two units in the last place.
+template <class W>
+TROUPE_SHARED W reciprocal_root(W x) {
+#ifdef __CUDA_ARCH__
+  return rsqrt(x);
+#else
+  return 1 / std::sqrt(x);
 #endif
 }
 

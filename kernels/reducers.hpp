@@ -74,10 +74,13 @@ struct NormReducer {
   }
   TROUPE_SHARED void add(State& state, W x, Index /*position*/) const {
     const W size = std::abs(x);
-    const bool is_small = size<least_medium, is_large = size> most_medium;
-    const W scaled = x * (is_small ? scale : is_large ? 1 / scale : 1), square = scaled * scaled;
-    state = merge(
-        state, {is_small ? square : 0, is_small || is_large ? 0 : square, is_large ? square : 0});
+    if (size > most_medium) [[unlikely]] {
+      state.large += (x * (1 / scale)) * (x * (1 / scale));
+    } else if (size < least_medium) [[unlikely]] {
+      state.small += (x * scale) * (x * scale);
+    } else {
+      state.medium += x * x;
+    }
   }
   TROUPE_SHARED void finish(State state, Index at) const {
     const W norm = state.large != 0

@@ -9,6 +9,8 @@ namespace {
 // warp, whose rows are all the heads that share those keys, and the keys are cut into parts to fill
 // the GPU.
 constexpr Index few_queries = 16;
+// Of a thread that merges them.
+constexpr int parts_each = 4;
 
 /// The parts' results, as [line][part], which are merged by their log sums.
 struct Parts {
@@ -31,11 +33,11 @@ struct RunningSoftmax {
       each_in_row<Keys>(half,
                         [&](int piece, int i) { higher = fmaxf(higher, scores[m][piece][i]); });
       higher = along_row(higher, [](float a, float b) { return fmaxf(a, b); });
-      const float factor = falling_exp(peak[m][half] - higher);
+      const float factor = exponential(peak[m][half] - higher);
       peak[m][half] = higher;
       float more = 0;
       each_in_row<Keys>(half, [&](int piece, int i) {
-        more += scores[m][piece][i] = falling_exp(scores[m][piece][i] - higher);
+        more += scores[m][piece][i] = exponential(scores[m][piece][i] - higher);
       });
       sum[m][half] = fmaf(sum[m][half], factor, more);
       each_in_row<Size>(half, [&](int piece, int i) { y[m][piece][i] *= factor; });
@@ -63,27 +65,36 @@ __global__ void __launch_bounds__(Shape::threads, Shape::blocks_on_sm)
            HeadMover<Shape> mover, Parts parts) {
   constexpr int m_bands = Shape::m, keys = Shape::passing;
   constexpr bool takes_group = Shape::threads == warp_threads;
-  follow_predecessor();
-  if (global_thread() < job.sequences.count) job.sequences(global_thread());
+  // Without lengths to read, a block can find its place while the kernel before still runs.
+  if (job.sequences.has_lengths()) {
+    follow_predecessor();
+    if (global_thread() < job.sequences.count) job.sequences(global_thread());
+  }
   const BlockPlace<Shape::own> at(order, job.sequences, /*backwards=*/true);
   const Sequence& sequence = at.sequence;
   const int heads = takes_group ? static_cast<int>(job.group) : 1;
   const int rows = (sequence.query_rows * heads) - at.top,
             queries = (sequence.queries * heads) - at.top;
   if (rows <= 0) return;
-  const auto query_of = [&](int row) { return (at.top + row) / heads; };
-  const auto head_of = [&](int row) { return (at.head * heads) + ((at.top + row) % heads); };
+  // A lone query needs no division.
+  const auto query_of = [&](int row) {
+    return takes_group && at.top + row < heads       ? 0
+           : takes_group && sequence.query_rows == 1 ? 1
+                                                     : (at.top + row) / heads;
+  };
+  const auto head_of = [&](int row) { return ((at.head - query_of(row)) * heads) + at.top + row; };
   const int begin = at.part * parts.keys_each;
   const auto limit_of = [&](int row) {
     return min(sequence.keys_seen_by(query_of(row)) - begin, parts.keys_each) + begin;
   };
 
   const typename Shape::Rows q{dynamic_shared<std::byte>()};
+  const int top = Shape::warp_top();
+  const KeyLimits<m_bands> limits([&](int row) { return limit_of(top + row); });
+  follow_predecessor();
   mover.template load<Shape::own>(q, queries, [&](int row) {
     return job.q.at(sequence.batch, sequence.start + query_of(row), head_of(row));
   });
-  const int top = Shape::warp_top();
-  const KeyLimits<m_bands> limits([&](int row) { return limit_of(top + row); });
   RunningSoftmax<m_bands> softmax;
   Sums<m_bands, Shape::size> y{};
   pass_keys(
@@ -126,39 +137,67 @@ __global__ void __launch_bounds__(Shape::threads, Shape::blocks_on_sm)
       });
 }
 
-// A block takes one query's head. Its threads go across that in fours, and down the parts.
+/// Four elements of a weighted sum of parts, and its weights' total, both relative to `peak`.
+struct alignas(16) Merged {
+  __device__ __forceinline__ void add(const Merged& other) {
+    const float higher = fmaxf(peak, other.peak), own = exponential(peak - higher),
+                theirs = exponential(other.peak - higher);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) sums.at[j] = fmaf(sums.at[j], own, other.sums.at[j] * theirs);
+    total = fmaf(total, own, other.total * theirs);
+    peak = higher;
+  }
+  static __device__ __forceinline__ Merged nothing() {
+    return {{}, std::numeric_limits<float>::lowest(), 0};
+  }
+
+  Pack<float, 4> sums;
+  float peak, total;
+};
+
+// `lanes` of a warp take four elements of one query's head, and share out the parts. All their
+// loads are in flight together.
 template <class T>
 __global__ void __launch_bounds__(block_threads)
-    merge_parts(const __grid_constant__ AttentionOperands<T> job, Parts parts, int count,
-                int size) {
+    merge_parts(const __grid_constant__ AttentionOperands<T> job, Parts parts, int count, int size,
+                int lanes) {
+  const Team team(lanes);
+  const Index line = team.index() / (size / 4), tokens = job.sequences.query_rows;
+  const int column = static_cast<int>(team.index() % (size / 4)) * 4;
+  if (line >= job.batches * job.heads * tokens) return;
+  T* y = job.y.at(line / tokens / job.heads, line % tokens, line / tokens % job.heads) + column;
   follow_predecessor();
-  const Team team(block_threads);
-  const Index line = blockIdx.x;
-  const float* log_sums = parts.log_sums + (line * count);
-  const float own = team.lane < count ? log_sums[team.lane] : least<float>();
-  const float peak = fmaxf(team.max(own), std::numeric_limits<float>::lowest());
-  const float total = team.sum(falling_exp(own - peak));
-
-  const int across = size / 4;
-  Pack<float, 4> sums{};
-#pragma unroll 4
-  for (int part = team.lane / across; part < count; part += block_threads / across) {
-    const auto terms =
-        load_pack<4>(parts.y + (((line * count) + part) * size) + (team.lane % across * 4));
-    const float weight = falling_exp(log_sums[part] - peak);
+  std::array<Merged, parts_each> own;
 #pragma unroll
-    for (int j = 0; j < 4; ++j) sums.at[j] = fmaf(weight, terms.at[j], sums.at[j]);
+  for (int i = 0; i < parts_each; ++i) {
+    const int part = team.lane + (i * lanes);
+    own[i] = Merged::nothing();
+    if (part < count)
+      own[i] = {load_pack<4>(parts.y + (((line * count) + part) * size) + column),
+                parts.log_sums[(line * count) + part], 1};
   }
-  __shared__ __align__(16) std::array<float, 4 * block_threads> of_thread;
-  store_pack(&of_thread[4 * team.lane], sums);
-  __syncthreads();
-  if (team.lane >= job.size) return;
-  float sum = 0;
-  for (int at = team.lane; at < 4 * block_threads; at += size) sum += of_thread[at];
-  const Index tokens = job.sequences.query_rows;
-  job.y.at(line / tokens / job.heads, line % tokens, line / tokens % job.heads)[team.lane] =
-      narrow<T>(total == 0 ? 0 : sum / total);
-  if (team.lane == 0) job.log_sums[line] = peak + logf(total);
+  Merged all = Merged::nothing();
+#pragma unroll
+  for (const Merged& each : own) all.add(each);
+  all = Team::butterfly(all, lanes, team.members(), [](Merged a, const Merged& b) {
+    a.add(b);
+    return a;
+  });
+  if (team.lane != 0) return;
+#pragma unroll
+  for (float& sum : all.sums.at) sum = all.total == 0 ? 0 : sum / all.total;
+  write_some(y, narrow_pack<T>(all.sums), job.size - column);
+  if (column == 0) job.log_sums[line] = all.peak + logf(all.total);
+}
+
+// Best is one wave of blocks, which all end together. Otherwise the last must have enough to keep
+// memory busy.
+Index parts_for(Index whole, Index resident) {
+  Index parts = std::clamp<Index>(resident / whole, 1, Index{parts_each} * warp_threads);
+  while (whole * parts > resident && whole * parts < 16 * resident &&
+         (whole * parts - 1) % resident < resident * 2 / 3)
+    ++parts;
+  return parts;
 }
 
 template <class Shape>
@@ -175,10 +214,10 @@ void launch_for_few(Queue& queue, const AttentionOperands<T>& job, bool in_packs
   using Shape = Tiling<T, Size, 1, 1, std::min(8192 / row_bytes, 64)>;
   const Index rows = job.sequences.query_rows * job.group, keys = job.sequences.key_rows;
   const Index whole = BlockOrder(job.sequences, job.key_heads, 1, rows, Shape::own).blocks;
-  // Several waves of blocks, so that the last, partly filled one costs little.
-  const Index wanted =
-      std::min<Index>(divide_up(Index{queue.sm_count()} * 24, whole), block_threads);
-  Parts parts{.keys_each = static_cast<int>(divide_up(keys, wanted * 64) * 64)};
+  const Index resident =
+      Index{queue.sm_count()} *
+      std::clamp<Index>(most_shared_bytes() / (Shape::shared_bytes(1) + 1024), 1, 8);
+  Parts parts{.keys_each = static_cast<int>(divide_up(keys, parts_for(whole, resident) * 32) * 32)};
   const Index count = divide_up(keys, parts.keys_each);
   if (count > 1) {
     parts.y =
@@ -187,9 +226,10 @@ void launch_for_few(Queue& queue, const AttentionOperands<T>& job, bool in_packs
   }
   launch_blocks<Shape>(queue, job, {job.sequences, job.key_heads, count, rows, Shape::own},
                        in_packs, parts);
-  if (count > 1)
-    launch_kernel(queue, merge_parts<T>, {static_cast<unsigned>(job.lines()), block_threads}, job,
-                  parts, static_cast<int>(count), Size);
+  if (count == 1) return;
+  const int lanes = power_of_two(divide_up(count, parts_each), 1, warp_threads);
+  launch_kernel(queue, merge_parts<T>, Team::grid_for(job.lines() * Size / 4, lanes), job, parts,
+                static_cast<int>(count), Size, lanes);
 }
 
 // Each is the largest that fits a thread's registers and 99 KiB of shared memory.

@@ -6,8 +6,6 @@
 // sequence, reaches no result.
 #pragma once
 
-#include <numbers>
-
 #include "kernels/cuda/tensor_cores.cuh"
 #include "kernels/portable/attention.hpp"
 
@@ -196,13 +194,6 @@ __device__ __forceinline__ void pass_keys(const AttentionOperands<typename Shape
         tiles.from(((2 * stage) + 1) * Shape::passing));
     finish_copies();
   }
-}
-
-/// e to a power that is not positive, in two instructions.
-__device__ __forceinline__ float falling_exp(float x) {
-  x *= std::numbers::log2e_v<float>;
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
 }
 
 /// Calls `visit` with a value of the views' type and the size that its heads are padded to, if

@@ -10,7 +10,7 @@ namespace {
 __device__ __forceinline__ void weigh(float& score, float& pull, float scale,
                                       QueryTerms<float> terms) {
   // The forward pass may have rounded a huge score otherwise.
-  score = falling_exp(at_most_zero(fmaf(score, scale, -terms.log_sum)));
+  score = exponential(at_most_zero(fmaf(score, scale, -terms.log_sum)));
   pull = score * (pull - terms.drift);
 }
 

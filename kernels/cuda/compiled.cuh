@@ -72,7 +72,9 @@ template <class T, int N>
 using Words = Pack<unsigned, sizeof(T) * N / 4>;
 
 /// One thread's elements: packs of N, in a job of this rank. `Whole` says that all of them exist.
-template <int N, int Rank, bool Whole>
+/// If they cannot move as packs, they are `Spread` over the row, so that neighbouring threads'
+/// elements are adjacent.
+template <int N, int Rank, bool Whole, bool Spread>
 class Thread {
  public:
   static constexpr int packs = CompiledJob::packs_each;
@@ -89,7 +91,11 @@ class Thread {
       plane_[p] = Rank > 2 ? line / job.rows_per_plane : 0;
       row_[p] = line - (plane_[p] * job.rows_per_plane);
       const bool last = column_[p] + 1 == job.packs_per_row;
-      count_[p] = Whole ? N : pack >= job.packs ? 0 : last ? job.last_width : N;
+      const unsigned columns = ((job.packs_per_row - 1) * N) + job.last_width;
+      const int in_row = Spread ? (columns - column_[p] + job.packs_per_row - 1) / job.packs_per_row
+                         : last ? job.last_width
+                                : N;
+      count_[p] = Whole ? N : pack >= job.packs ? 0 : in_row;
     }
   }
 
@@ -108,13 +114,13 @@ class Thread {
     for (int p = 0; p < packs; ++p) {
       const T* first = address<T, How>(place, p);
       Pack<T, N> pack{};
-      if (How == Reach::packed && count_[p] == N) {
+      if (How == Reach::packed && !Spread && count_[p] == N) {
         const auto words = *reinterpret_cast<const Words<T, N>*>(first);
         memcpy(&pack, &words, sizeof(pack));
       } else {
 #pragma unroll
         for (int j = 0; j < N; ++j) {
-          if (j < count_[p]) pack.at[j] = first[j * step<How>(place)];
+          if (j < count_[p]) pack.at[j] = first[j * gap<How>(place)];
         }
       }
 #pragma unroll
@@ -166,14 +172,14 @@ class Thread {
         }
       }
       T* first = address<T, How>(place, p);
-      if (How == Reach::packed && count_[p] == N) {
+      if (How == Reach::packed && !Spread && count_[p] == N) {
         Words<T, N> words;
         memcpy(&words, &pack, sizeof(pack));
         *reinterpret_cast<Words<T, N>*>(first) = words;
       } else {
 #pragma unroll
         for (int j = 0; j < N; ++j) {
-          if (j < count_[p]) first[j * step<How>(place)] = pack.at[j];
+          if (j < count_[p]) first[j * gap<How>(place)] = pack.at[j];
         }
       }
     }
@@ -185,9 +191,15 @@ class Thread {
     return How == Reach::packed ? 1 : How == Reach::repeated ? 0 : place.strides[0];
   }
 
+  /// Between a pack's elements.
+  template <Reach How>
+  __forceinline__ long long gap(const CompiledJob::Place& place) const {
+    return step<How>(place) * (Spread ? job_.packs_per_row : 1);
+  }
+
   template <class T, Reach How>
   __forceinline__ T* address(const CompiledJob::Place& place, int p) const {
-    return static_cast<T*>(place.data) + (column_[p] * (N * step<How>(place))) +
+    return static_cast<T*>(place.data) + (column_[p] * ((Spread ? 1 : N) * step<How>(place))) +
            (row_[p] * place.strides[1]) + (plane_[p] * place.strides[2]);
   }
 
@@ -197,17 +209,17 @@ class Thread {
 };
 
 /// Calls `steps` with this thread. In most blocks, it has no edge to look out for.
-template <int N, int Rank, class Steps>
+template <int N, int Rank, bool Spread, class Steps>
 __forceinline__ void run_steps(const CompiledJob& job, const Steps& steps) {
 #if __CUDA_ARCH__ >= 900
   // As `follow_predecessor`.
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
-  if (blockIdx.x + 1 < gridDim.x && (Rank == 1 || job.last_width == N)) {
-    steps(Thread<N, Rank, true>(job));
+  if (blockIdx.x + 1 < gridDim.x && ((Rank == 1 && !Spread) || job.last_width == N)) {
+    steps(Thread<N, Rank, true, Spread>(job));
   } else {
-    steps(Thread<N, Rank, false>(job));
+    steps(Thread<N, Rank, false, Spread>(job));
   }
 }
 

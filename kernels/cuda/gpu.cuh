@@ -31,6 +31,37 @@ __global__ void __launch_bounds__(max_block_threads)
   if (team.index() < rows) body(team, team.index());
 }
 
+/// If `out` is not aligned, a warp's packs pass through shared memory, so that its threads' stores
+/// are adjacent.
+template <class T, class Make>
+__global__ void __launch_bounds__(block_threads)
+    generate_packs(T* out, Index count, int rounds, const __grid_constant__ Make make) {
+  constexpr int n = sizeof(make(0)) / sizeof(T);
+  __shared__ std::array<Pack<T, n>, block_threads> stage;
+  const unsigned lane = threadIdx.x % warp_threads;
+  follow_predecessor();
+  Index number = (Index{blockIdx.x} * rounds * block_threads) + threadIdx.x;
+#pragma unroll 1
+  for (int round = 0; round < rounds && (number - lane) * n < count;
+       ++round, number += block_threads) {
+    const Pack<T, n> pack = make(number);
+    if (starts_pack<n>(out)) {
+      write_some(out + (number * n), pack, count - (number * n));
+      continue;
+    }
+    __syncwarp();
+    store_pack(stage[threadIdx.x].at, pack);
+    __syncwarp();
+    const T* staged = reinterpret_cast<const T*>(&stage[threadIdx.x - lane]) + lane;
+    const Index first = ((number - lane) * n) + lane;
+    const auto left = static_cast<int>(lesser_of<Index>(count - first, n * warp_threads));
+#pragma unroll
+    for (int at = 0; at < n * warp_threads; at += warp_threads) {
+      if (at < left) out[first + at] = staged[at];
+    }
+  }
+}
+
 template <class Make>
 struct FillPairs {
   SortSpace space;
@@ -58,6 +89,16 @@ struct Gpu {
     const Index each = count * columns <= Index{queue.sm_count()} * 1024 ? 1 : 8;
     const int team = power_of_two(columns / each, 8, max_block_threads);
     launch_kernel(queue, each_team<Body>, Team::grid_for(count, team), body, count, team);
+  }
+
+  /// `make` may be asked for a few packs past the end.
+  template <class T, class Make>
+  void generate(T* out, Index count, const Make& make) {
+    const Index packs = divide_up(count, sizeof(make(0)) / sizeof(T));
+    const int rounds = power_of_two(packs / (Index{queue.sm_count()} * 16'384), 1, 8);
+    launch_kernel(queue, generate_packs<T, Make>,
+                  {blocks_for(packs, Index{rounds} * block_threads), block_threads}, out, count,
+                  rounds, make);
   }
 
   template <class Locate>

@@ -18,8 +18,7 @@ template <bool Loose>
 class Fetch {
  public:
   Fetch() = default;
-  template <class Count>
-  __device__ __forceinline__ Fetch(const void* row, Count at, Count bytes) {
+  __device__ __forceinline__ Fetch(const void* row, int at, int bytes) {
     const std::byte* first = static_cast<const std::byte*>(row) + at;
     if constexpr (Loose) {
       shift_ = misalignment(first);
@@ -47,20 +46,29 @@ class Fetch {
   int shift_ = 0;
 };
 
-template <class T>
-__device__ __forceinline__ Pack<T, pack_size<T>> as_pack_of(uint4 words) {
-  Pack<T, pack_size<T>> pack;
-  memcpy(&pack, &words, sizeof(words));
+template <class T, int N = pack_size<T>>
+__device__ __forceinline__ Pack<T, N> as_pack_of(uint4 words) {
+  Pack<T, N> pack;
+  memcpy(&pack, &words, sizeof(pack));
   return pack;
 }
 
 /// A bit for each of the N elements from `first` on that lies in [0, count).
-template <int N, class Count>
-__device__ __forceinline__ unsigned inside_mask(Count first, Count count) {
-  const int low = first < 0 ? static_cast<int>(-first) : 0;
-  const int high = count - first < N ? static_cast<int>(greater_of<Count>(count - first, 0)) : N;
-  return ((1U << high) - 1) & (~0U << low);
+template <int N>
+__device__ __forceinline__ unsigned inside_mask(int first, int count) {
+  return ((1U << min(max(count - first, 0), N)) - 1) & (~0U << max(-first, 0));
 }
+
+/// The part of a row, of any length, around `first`. It is counted from `base`, in ints.
+struct Nearby {
+  __device__ __forceinline__ Nearby(Index first, Index length)
+      : base(greater_of<Index>(first, 0)),
+        first(static_cast<int>(first - base)),
+        count(static_cast<int>(lesser_of<Index>(length - base, 1 << 20))) {}
+
+  Index base;
+  int first, count;
+};
 
 /// Stores the elements that `mask` has. `address` is aligned.
 template <class T, int N>

@@ -1,5 +1,6 @@
-// Element-wise kernels at memory speed, for f32, the half types and logic, in aligned rows.
-#include "kernels/cuda/common.cuh"
+// Element-wise kernels at memory speed, for f32, the half types and logic, in rows with adjacent
+// elements.
+#include "kernels/cuda/loose.cuh"
 #include "kernels/formulas.hpp"
 
 namespace troupe::detail::kernels {
@@ -24,46 +25,96 @@ struct VectorMap {
   Index packs;
   /// 0 if there is only one row.
   unsigned packs_per_row;
-  /// Elements after the last pack of a single row.
+  /// Elements after the last pack of a single, aligned row.
   int tail;
+  Index columns;
   std::array<Argument, Arity> in;
 };
 
-template <int N, class T>
-__device__ __forceinline__ Pack<float, N> fetch(const Argument& argument, const void* address) {
-  Pack<float, N> values;
-  const T* data = static_cast<const T*>(address);
-  if (argument.repeats) {
-    const float value = argument.data != nullptr ? narrow<float>(widen(*data)) : argument.constant;
-#pragma unroll
-    for (float& each : values.at) each = value;
-  } else {
-    const Pack<T, N> pack = load_pack<N>(data);
-#pragma unroll
-    for (int j = 0; j < N; ++j) {
-      if constexpr (std::is_same_v<T, bool>) {
-        values.at[j] = pack.at[j] ? 1.0F : 0.0F;
-      } else if constexpr (std::is_integral_v<T>) {
-        values.at[j] = pack.at[j];
-      } else {
-        values.at[j] = widen(pack.at[j]);
-      }
+/// N elements of one argument. They stay as they are stored until they are used, which takes fewer
+/// registers, and lets other loads start meanwhile.
+template <class T, int N, bool Loose>
+struct Loaded {
+  __device__ __forceinline__ void read(const Argument& argument, const T* address, int first,
+                                       int count) {
+    if (argument.repeats) {
+      if (argument.data != nullptr) pack.at[0] = *address;
+    } else if constexpr (Loose) {
+      fetch = {address, first * int{sizeof(T)}, count * int{sizeof(T)}};
+    } else {
+      pack = load_pack<N>(address);
     }
   }
-  return values;
-}
 
-template <class F, class In, class Out, int N>
+  __device__ __forceinline__ Pack<T, N> stored() const {
+    return Loose ? as_pack_of<T, N>(fetch.words()) : pack;
+  }
+
+  static __device__ __forceinline__ float value_of(T element) {
+    if constexpr (std::is_same_v<T, bool>) {
+      return element ? 1.0F : 0.0F;
+    } else if constexpr (std::is_integral_v<T>) {
+      return element;
+    } else {
+      return widen(element);
+    }
+  }
+  __device__ __forceinline__ float repeated(const Argument& argument) const {
+    return argument.data != nullptr ? value_of(pack.at[0]) : argument.constant;
+  }
+
+  __device__ __forceinline__ Pack<float, N> values(const Argument& argument) const {
+    Pack<float, N> all;
+    if (argument.repeats) {
+#pragma unroll
+      for (float& each : all.at) each = repeated(argument);
+    } else {
+      const Pack<T, N> own = stored();
+#pragma unroll
+      for (int j = 0; j < N; ++j) all.at[j] = value_of(own.at[j]);
+    }
+    return all;
+  }
+
+  /// Four booleans, each as 0 or 1.
+  __device__ __forceinline__ unsigned truths(const Argument& argument, int word) const {
+    if (argument.repeats) return repeated(argument) != 0 ? 0x01010101 : 0;
+    const Pack<T, N> own = stored();
+    unsigned bytes = 0;
+    memcpy(&bytes, &own.at[4 * word], sizeof(bytes));
+    return ((bytes | ((bytes & 0x7f7f7f7f) + 0x7f7f7f7f)) >> 7) & 0x01010101;
+  }
+
+  Pack<T, N> pack;
+  Fetch<true> fetch;
+};
+
+/// One pack of the result. If it is `Loose`, it is aligned and the arguments need not be, so it may
+/// reach past either end of its row.
+template <class F, class In, class Out, int N, bool Loose>
 struct Piece {
   using First = std::conditional_t<F::selects, bool, In>;
+  static constexpr int n = F::arity;
   Out* out;
-  std::array<const void*, F::arity> in;
-  std::array<Pack<float, N>, F::arity> x;
+  int first = 0, count = N;
+  std::array<const void*, n> in;
+  Loaded<First, N, Loose> x0;
+  /// The first is not used.
+  std::array<Loaded<In, N, Loose>, n> x;
 
-  __device__ __forceinline__ void locate(const VectorMap<F::arity>& map, Index row, Index column) {
-    out = static_cast<Out*>(map.out) + (row * map.out_row_stride) + column;
+  __device__ __forceinline__ void locate(const VectorMap<n>& map, Index row, Index column) {
+    out = static_cast<Out*>(map.out) + (row * map.out_row_stride);
+    if constexpr (Loose) {
+      const Nearby near(
+          column - static_cast<int>(reinterpret_cast<std::uintptr_t>(out) / sizeof(Out) % N),
+          map.columns);
+      column = near.base;
+      first = near.first;
+      count = near.count;
+    }
+    out += column + first;
 #pragma unroll
-    for (int i = 0; i < F::arity; ++i) {
+    for (int i = 0; i < n; ++i) {
       const Argument& argument = map.in[i];
       const Index at = (row * argument.row_stride) + (argument.repeats ? 0 : column);
       in[i] = static_cast<const std::byte*>(argument.data) +
@@ -71,29 +122,55 @@ struct Piece {
     }
   }
 
-  __device__ __forceinline__ void read(const VectorMap<F::arity>& map) {
-    x[0] = fetch<N, First>(map.in[0], in[0]);
+  __device__ __forceinline__ void read(const VectorMap<n>& map) {
+    x0.read(map.in[0], static_cast<const First*>(in[0]), first, count);
 #pragma unroll
-    for (int i = 1; i < F::arity; ++i) x[i] = fetch<N, In>(map.in[i], in[i]);
+    for (int i = 1; i < n; ++i) x[i].read(map.in[i], static_cast<const In*>(in[i]), first, count);
   }
 
-  __device__ __forceinline__ void write() const {
-    constexpr int n = F::arity;
-    Pack<float, N> result;
+  // Logic takes a word at a time, by the formula's truth table.
+  __device__ __forceinline__ Pack<Out, N> logic(const VectorMap<n>& map) const {
+    std::array<unsigned, N / 4> words{};
 #pragma unroll
-    for (int j = 0; j < N; ++j) {
-      result.at[j] = evaluate<F>(x[0].at[j], x[1 % n].at[j], x[2 % n].at[j], x[3 % n].at[j]);
+    for (int i = 0; i < N; ++i) {
+      const unsigned a = x0.truths(map.in[0], i / 4),
+                     b = n > 1 ? x[n - 1].truths(map.in[n - 1], i / 4) : a;
+      const bool a_holds = (i & 1) != 0, b_holds = (i & 2) != 0;
+      if (evaluate<F, float>(a_holds, b_holds, 0, 0) != 0)
+        words[i / 4] |= (a_holds ? a : ~a) & (b_holds ? b : ~b) & 0x01010101;
     }
-    write_pack(out, narrow_pack<Out>(result));
+    Pack<Out, N> result;
+    memcpy(&result, &words, sizeof(result));
+    return result;
+  }
+
+  __device__ __forceinline__ Pack<Out, N> result(const VectorMap<n>& map) const {
+    if constexpr (F::domain == Domain::boolean && N > 1) {
+      return logic(map);
+    } else {
+      std::array<Pack<float, N>, n> all;
+      all[0] = x0.values(map.in[0]);
+#pragma unroll
+      for (int i = 1; i < n; ++i) all[i] = x[i].values(map.in[i]);
+#pragma unroll
+      for (int j = 0; j < N; ++j)
+        all[0].at[j] =
+            evaluate<F>(all[0].at[j], all[1 % n].at[j], all[2 % n].at[j], all[3 % n].at[j]);
+      return narrow_pack<Out>(all[0]);
+    }
+  }
+
+  __device__ __forceinline__ void write(const VectorMap<n>& map) const {
+    write_masked(out, result(map), inside_mask<N>(first, count));
   }
 };
 
-template <class F, class In, class Out, int N>
+template <class F, class In, class Out, int N, bool Loose>
 __global__ void __launch_bounds__(block_threads)
     map_vector(const __grid_constant__ VectorMap<F::arity> map) {
   const Index first = (Index{blockIdx.x} * block_packs) + threadIdx.x;
 
-  std::array<Piece<F, In, Out, N>, packs_per_thread> pieces;
+  std::array<Piece<F, In, Out, N, Loose>, packs_per_thread> pieces;
 #pragma unroll
   for (int i = 0; i < packs_per_thread; ++i) {
     const Index pack = first + (Index{i} * block_threads);
@@ -107,13 +184,14 @@ __global__ void __launch_bounds__(block_threads)
   }
 #pragma unroll
   for (int i = 0; i < packs_per_thread; ++i) {
-    if (first + (Index{i} * block_threads) < map.packs) pieces[i].write();
+    if (first + (Index{i} * block_threads) < map.packs) pieces[i].write(map);
   }
-  if (first < map.tail) {
-    Piece<F, In, Out, 1> piece;
+  if constexpr (!Loose) {
+    if (first >= map.tail) return;
+    Piece<F, In, Out, 1, false> piece;
     piece.locate(map, 0, (map.packs * N) + first);
     piece.read(map);
-    piece.write();
+    piece.write(map);
   }
 }
 
@@ -121,29 +199,35 @@ template <class F, class In, class Out>
 bool try_launch(Queue& queue, const MapPlan& plan) {
   constexpr int n = std::min(pack_size<In>, pack_size<Out>);
   const bool one_row = plan.rank == 1;
-  const Index packs = plan.count / n;
-  if (!one_row && (plan.sizes[0] % n != 0 || packs > std::numeric_limits<unsigned>::max())) {
-    return false;
-  }
-  const auto packed = [&](const MapPlan::Slot& slot) {
-    return slot.strides[0] == 1 && packs_align(slot.data, slot.type, slot.strides[1], n);
+  const Index columns = plan.sizes[0];
+  if (plan.out.strides[0] != 1) return false;
+  const auto aligns = [&](const MapPlan::Slot& slot) {
+    return packs_align(slot.data, slot.type, slot.strides[1], n);
   };
-  if (!packed(plan.out)) return false;
-
-  VectorMap<F::arity> map{plan.out.data,
-                          plan.out.strides[1],
-                          packs,
-                          one_row ? 0 : static_cast<unsigned>(plan.sizes[0] / n),
-                          static_cast<int>(plan.count % n),
-                          {}};
+  bool loose = !aligns(plan.out) || (!one_row && columns % n != 0);
+  std::array<Argument, F::arity> arguments;
   for (int i = 0; i < F::arity; ++i) {
     const MapPlan::Slot& slot = plan.in[i];
-    if (slot.strides[0] != 0 && !packed(slot)) return false;
-    map.in[i] = {slot.data, slot.strides[1], constant_as<float>(slot.constant),
-                 slot.strides[0] == 0};
+    if (slot.strides[0] > 1) return false;
+    loose = loose || (slot.strides[0] == 1 && !aligns(slot));
+    arguments[i] = {slot.data, slot.strides[1], constant_as<float>(slot.constant),
+                    slot.strides[0] == 0};
   }
+  const Index packs_per_row = loose ? divide_up(columns + n - 1, n) : columns / n;
+  const Index packs = plan.count / columns * packs_per_row;
+  // Short rows that are not aligned would be mostly edges.
+  if ((loose && columns < 16 * n) || (!one_row && packs > std::numeric_limits<unsigned>::max()))
+    return false;
+  const VectorMap<F::arity> map{plan.out.data,
+                                plan.out.strides[1],
+                                packs,
+                                one_row ? 0 : static_cast<unsigned>(packs_per_row),
+                                static_cast<int>(plan.count % n),
+                                columns,
+                                arguments};
   const unsigned blocks = std::max(1U, blocks_for(packs, block_packs));
-  launch_kernel(queue, map_vector<F, In, Out, n>, {blocks, block_threads}, map);
+  launch_kernel(queue, loose ? map_vector<F, In, Out, n, true> : map_vector<F, In, Out, n, false>,
+                {blocks, block_threads}, map);
   return true;
 }
 
@@ -192,7 +276,7 @@ bool try_vector_map(Queue& queue, const MapPlan& plan) {
 }
 
 const void* some_vector_map() {
-  return reinterpret_cast<const void*>(map_vector<formula::Add, float, float, 4>);
+  return reinterpret_cast<const void*>(map_vector<formula::Add, float, float, 4, false>);
 }
 
 }  // namespace troupe::detail::kernels

@@ -62,19 +62,20 @@ template <class Edge, class Locate>
 __global__ void __launch_bounds__(block_threads)
     move_loose(const __grid_constant__ MoveTeams teams, const __grid_constant__ Locate locate) {
   with_stretch(teams, locate, [&](std::byte* to, const std::byte* from, Index first) {
-    constexpr Index edge = sizeof(Edge);
-    const Index start = (first * pack_bytes) - misalignment(to);
+    constexpr int edge = sizeof(Edge);
+    const Nearby near((first * pack_bytes) - misalignment(to), teams.bytes);
     const int step = teams.size * pack_bytes;
     std::array<Fetch<true>, MoveTeams::units_each> fetches;
 #pragma unroll
     for (int i = 0; i < MoveTeams::units_each; ++i) {
-      if (from != nullptr) fetches[i] = {from, start + (i * step), teams.bytes};
+      if (from != nullptr) fetches[i] = {from + near.base, near.first + (i * step), near.count};
     }
 #pragma unroll
     for (int i = 0; i < MoveTeams::units_each; ++i) {
-      const Index at = start + (i * step);
-      write_masked(reinterpret_cast<Edge*>(to + at), as_pack_of<Edge>(fetches[i].words()),
-                   inside_mask<pack_size<Edge>>(at / edge, teams.bytes / edge));
+      const int at = near.first + (i * step);
+      write_masked(reinterpret_cast<Edge*>(to + near.base + at),
+                   as_pack_of<Edge>(fetches[i].words()),
+                   inside_mask<pack_size<Edge>>(at / edge, near.count / edge));
     }
   });
 }

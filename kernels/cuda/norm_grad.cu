@@ -1,100 +1,96 @@
 // A norm's gradients in one pass over its rows. Each thread keeps to the same columns from row to
 // row, and adds up their terms of the gain's and the bias's gradients in shared memory.
+#include <numeric>
+
 #include "kernels/cuda/team_rows.cuh"
 #include "kernels/portable/norm.hpp"
 
 namespace troupe::detail::kernels {
 namespace {
 
-/// One of several teams in a block. If it has more than a warp, it has a barrier of its own.
-struct TeamInBlock : Team {
-  using Team::Team;
-
-  template <class S, class Merge>
-  __device__ __forceinline__ S reduce(S value, const Merge& merge) const {
-    if (size <= warp_threads) return butterfly(value, size, members(), merge);
-    // The calls take turns with two sets. Whoever writes one again has passed the barrier between.
-    __shared__ std::array<std::array<S, warp_threads>, 2> of_warp;
-    const int warp = static_cast<int>(threadIdx.x) / warp_threads, warps = size / warp_threads;
-    turn ^= 1;
-    value = butterfly(value, warp_threads, ~0U, merge);
-    if (lane % warp_threads == 0) of_warp[turn][warp] = value;
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + (warp / warps)), "r"(size) : "memory");
-    return butterfly(of_warp[turn][(warp & -warps) + (lane & (warps - 1))], warps, ~0U, merge);
-  }
-
-  mutable int turn = 0;
-};
+constexpr int packs_each = 4;
+// So many threads' packs and sums fill an SM's registers.
+constexpr int sm_threads = 768;
 
 /// Four columns' sums lie together, and the threads' side by side.
 template <class T>
 struct ColumnSums {
-  static constexpr int packs = InRegisters<NormGradRow<T>, false>::packs;
-  static constexpr int quads_in_pack = pack_size<T> / 4, quads = packs * quads_in_pack;
+  static constexpr int quads_in_pack = pack_size<T> / 4, quads = packs_each * quads_in_pack;
 
   static __device__ __forceinline__ float4& at(int which, int quad, int thread) {
     return dynamic_shared<float4>()[(((which * quads) + quad) * blockDim.x) + thread];
   }
-  static __device__ __forceinline__ void add(int which, int own_pack,
-                                             const Pack<float, pack_size<T>>& terms) {
-#pragma unroll
-    for (int i = 0; i < quads_in_pack; ++i) {
-      float4& sums = at(which, (own_pack * quads_in_pack) + i, static_cast<int>(threadIdx.x));
-      const float4 before = sums;
-      const float* more = &terms.at[4 * i];
-      sums = {before.x + more[0], before.y + more[1], before.z + more[2], before.w + more[3]};
-    }
-  }
   /// Of the element at this place in a team's packs.
   static __device__ __forceinline__ float of(int which, int team, int team_size, int place) {
-    const int pack = place / pack_size<T>, own_pack = pack >= team_size ? 1 : 0;
-    static_assert(packs == 2);
+    const int pack = place / pack_size<T>, own_pack = pack / team_size;
     const float4& sums = at(which, (own_pack * quads_in_pack) + (place / 4 % quads_in_pack),
                             ((team - own_pack) * team_size) + pack);
     return reinterpret_cast<const float*>(&sums)[place % 4];
   }
 };
 
+template <class T, bool Loose>
+using Keeper = InRegisters<NormGradRow<T>, Loose, packs_each>;
+
+/// As it writes a row, it adds that to the sums. Those outside the row are never read.
+template <class T, bool Loose>
+struct SummingRow : TeamRow<NormGradRow<T>, Loose, RowTeam<true>, Keeper<T, Loose>> {
+  __device__ __forceinline__ void write(const NormGradElement<float>& result) const {
+    const auto& row = this->row;
+    int quad = 0;
+    this->keeper.each_pack([&](int pack, const RowWords& words) {
+      Pack<float, pack_size<T>> values;
+      Pack<float, 4> of_gain, of_bias{};
+      const auto sums = [&](int which) {
+        return &ColumnSums<T>::at(which, quad, static_cast<int>(threadIdx.x)).x;
+      };
+      const unsigned mask =
+          row.each_element(pack, words, [&](int j, auto element, bool /*inside*/) {
+            if (j % 4 == 0) of_gain = load_pack<4>(sums(0));
+            if (j % 4 == 0 && row.body.centres) of_bias = load_pack<4>(sums(1));
+            values.at[j] = result(element);
+            add_product(of_gain.at[j % 4], element.error, result.moments.normalised(element.x));
+            of_bias.at[j % 4] += element.error;
+            if (j % 4 != 3) return;
+            store_pack(sums(0), of_gain);
+            if (row.body.centres) store_pack(sums(1), of_bias);
+            ++quad;
+          });
+      write_masked(row.body.out[row.number] + row.column_of(pack), narrow_pack<T>(values), mask);
+    });
+  }
+};
+
 // A team's rows are a multiple of eight apart, so they all have the same alignment.
 template <class T, bool Loose>
-__global__ void __launch_bounds__(max_block_threads)
+__global__ void __launch_bounds__(sm_threads)
     norm_grad_rows(const __grid_constant__ NormGradRow<T> body, float* partial, int team_size) {
   using Row = RowInPacks<NormGradRow<T>, Loose>;
   using Sums = ColumnSums<T>;
   const int thread = static_cast<int>(threadIdx.x), threads = static_cast<int>(blockDim.x);
   const int teams = threads / team_size, gradients = body.centres ? 2 : 1;
   for (int quad = 0; quad < gradients * Sums::quads; ++quad) Sums::at(0, quad, thread) = {};
-  const TeamInBlock team(team_size);
+  const RowTeam<true> team(team_size);
   follow_predecessor();
 #pragma unroll 1
   for (Index number = team.index(); number < body.x.count; number += Index{gridDim.x} * teams) {
     const Row row(body, number);
-    const InRegisters<NormGradRow<T>, Loose> keeper(row, team.lane, team.size);
+    const Keeper<T, Loose> keeper(row, team.lane, team.size);
     // Its loads would otherwise start only when this row is done.
     const Index next = number + (Index{gridDim.x} * teams);
-    const int ahead = team.lane * 2 * Row::n;
+    const int ahead = team.lane * packs_each * Row::n;
     if (next < body.x.count && ahead < row.columns) {
       prefetch(body.x[next] + ahead);
       prefetch(body.error[next] + ahead);
     }
-    const Moments<float> moments = body(
-        TeamRow<NormGradRow<T>, Loose, TeamInBlock, decltype(keeper)>{row, team, keeper}, number);
-    keeper.each_pack([&](int pack, const RowWords& words) {
-      // Those outside the row are never read.
-      Pack<float, Row::n> of_gain, of_bias;
-      row.each_element(pack, words, [&](int j, auto element, bool /*inside*/) {
-        of_gain.at[j] = element.error * moments.normalised(element.x);
-        of_bias.at[j] = element.error;
-      });
-      Sums::add(0, pack >= team.size ? 1 : 0, of_gain);
-      if (body.centres) Sums::add(1, pack >= team.size ? 1 : 0, of_bias);
-    });
+    body(SummingRow<T, Loose>{{row, team, keeper}}, number);
   }
   __syncthreads();
   const auto columns = static_cast<int>(body.x.columns);
   for (int at = thread; at < gradients * columns; at += threads) {
     const int which = at >= columns ? 1 : 0;
     float total = 0;
+#pragma unroll 4
     for (int i = 0; i < teams; ++i)
       total +=
           Sums::of(which, i, team_size,
@@ -124,14 +120,22 @@ __global__ void __launch_bounds__(max_block_threads)
 template <class T, bool Loose>
 bool try_launch(Queue& queue, const op::NormGrad& norm, Views views) {
   const NormGradRow<T> body(norm, views);
-  const Index needed = InRegisters<NormGradRow<T>, Loose>::threads_for(body);
-  const int team = team_for(needed, ColumnSums<T>::packs),
-            threads = std::max(team, max_block_threads / 2);
+  const Index needed = Keeper<T, Loose>::threads_for(body);
   const int gradients = norm.centres ? 2 : 1;
-  const std::size_t shared = sizeof(float4) * gradients * ColumnSums<T>::quads * threads;
-  if (needed > max_block_threads || std::cmp_greater(shared + 1024, most_shared_bytes()))
-    return false;
-  const Index resident = std::max(8, queue.sm_count() * (max_block_threads / threads) / 8 * 8);
+  const int bytes_each = int{sizeof(float4)} * gradients * ColumnSums<T>::quads;
+  const int most_threads =
+      std::min(sm_threads, (most_shared_bytes() - 4096) / bytes_each / warp_threads * warp_threads);
+  if (needed > most_threads) return false;
+  const int team = team_for(needed, packs_each);
+  // A block for each SM leaves the fewest partial sums. But few rows are spread over all SMs, and
+  // many small teams would take long to merge.
+  const Index teams =
+      std::min<Index>({most_threads / team, divide_up(body.x.count, queue.sm_count()), 32});
+  const auto threads = static_cast<int>(divide_up(teams * team, warp_threads) * warp_threads);
+  const std::size_t shared = std::size_t{1} * bytes_each * threads;
+  const int apart = Loose ? 8 / std::gcd(8, threads / team) : 1;
+  const Index resident =
+      std::max(apart, queue.sm_count() * (most_threads / threads) / apart * apart);
   const Index blocks = std::min(divide_up(body.x.count, threads / team), resident);
   auto* partial =
       reinterpret_cast<float*>(queue.scratch(blocks * gradients * body.x.columns * sizeof(float)));

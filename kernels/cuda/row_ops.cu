@@ -1,5 +1,7 @@
 // Runs the bodies of row_op.hpp. A row is read once, and kept in registers or shared memory. Only
 // what fits neither is read again in each sweep.
+#include <cuda_pipeline_primitives.h>
+
 #include "kernels/cuda/gpu.cuh"
 #include "kernels/cuda/team_rows.cuh"
 #include "kernels/portable/norm.hpp"
@@ -36,12 +38,12 @@ __global__ void __launch_bounds__(ShortRows::threads)
 template <class Body, bool Loose>
 __global__ void __launch_bounds__(max_block_threads)
     rows_in_registers(const __grid_constant__ Body body, int team_size) {
-  const Team team(team_size);
+  const RowTeam<false> team(team_size);
   if (team.index() >= body.x.count) return;
   const RowInPacks<Body, Loose> row(body, team.index());
   follow_predecessor();
   const InRegisters<Body, Loose> keeper(row, team.lane, team.size);
-  body(TeamRow<Body, Loose, Team, decltype(keeper)>{row, team, keeper}, row.number);
+  body(TeamRow<Body, Loose, RowTeam<false>, decltype(keeper)>{row, team, keeper}, row.number);
 }
 
 /// Keeps a row's first packs in a block's shared memory, where each thread has its own.
@@ -52,6 +54,19 @@ struct InSharedMemory {
 
   __device__ __forceinline__ InSharedMemory(const RowInPacks<Body, Loose>& row, int room)
       : row(row), end((row.columns + row.lead + row.n - 1) / row.n), kept(min(room, end)) {
+    if (row.is_in_step()) {
+      for (auto pack = static_cast<int>(threadIdx.x); pack < kept;
+           pack += static_cast<int>(blockDim.x)) {
+        __pipeline_memcpy_async(dynamic_shared<uint4>() + pack,
+                                row.body.x[row.number] + row.column_of(pack), pack_bytes);
+        if constexpr (Body::has_error)
+          __pipeline_memcpy_async(dynamic_shared<uint4>() + kept + pack,
+                                  row.body.error[row.number] + row.column_of(pack), pack_bytes);
+      }
+      __pipeline_commit();
+      __pipeline_wait_prior(0);
+      return;
+    }
     each_loaded(0, kept, [&](int pack, const RowWords& words) {
       dynamic_shared<uint4>()[pack] = words.x;
       if constexpr (Body::has_error) dynamic_shared<uint4>()[kept + pack] = words.error;
@@ -90,10 +105,10 @@ template <class Body>
 __global__ void __launch_bounds__(max_block_threads)
     long_rows(const __grid_constant__ Body body, int room) {
   follow_predecessor();
-  const Team team(static_cast<int>(blockDim.x));
+  const RowTeam<false> team(static_cast<int>(blockDim.x));
   const RowInPacks<Body, true> row(body, blockIdx.x);
   const InSharedMemory<Body, true> keeper(row, room);
-  body(TeamRow<Body, true, Team, decltype(keeper)>{row, team, keeper}, row.number);
+  body(TeamRow<Body, true, RowTeam<false>, decltype(keeper)>{row, team, keeper}, row.number);
 }
 
 template <class Body>
@@ -115,7 +130,7 @@ template <bool Loose, class Body>
 void launch_rows(Queue& queue, const Body& body) {
   using Keeper = InRegisters<Body, Loose>;
   const Index threads = Keeper::threads_for(body);
-  if (threads > max_block_threads / 2) return launch_long(queue, body);
+  if (threads > max_block_threads) return launch_long(queue, body);
   const int team = team_for(threads, Keeper::packs);
   launch_kernel(queue, rows_in_registers<Body, Loose>, Team::grid_for(body.x.count, team), body,
                 team);

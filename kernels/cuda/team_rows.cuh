@@ -6,6 +6,48 @@
 
 namespace troupe::detail::kernels {
 
+/// A team of any number of whole warps, or of a power of two of lanes within one. With `Own`
+/// barriers, a block may have several teams of warps.
+template <bool Own>
+class RowTeam {
+ public:
+  __device__ explicit RowTeam(int size)
+      : size(size),
+        number(static_cast<int>(threadIdx.x) / size),
+        lane(static_cast<int>(threadIdx.x) - (number * size)) {}
+
+  __device__ Index index() const { return (Index{blockIdx.x} * (blockDim.x / size)) + number; }
+
+  /// `nothing` changes no result of `merge`.
+  template <class S, class Merge>
+  __device__ __forceinline__ S reduce(S value, S nothing, const Merge& merge) const {
+    if (size < warp_threads) return Team::butterfly(value, size, Team(size).members(), merge);
+    value = Team::butterfly(value, warp_threads, ~0U, merge);
+    if (size == warp_threads) return value;
+    // Calls take turns with two sets. Whoever writes one again has passed the barrier between.
+    __shared__ std::array<std::array<S, warp_threads>, 2> of_warp;
+    const int warps = size / warp_threads, width = 2 << (31 - __clz(warps - 1)),
+              other = lane & (width - 1);
+    turn_ ^= 1;
+    if (lane % warp_threads == 0) of_warp[turn_][threadIdx.x / warp_threads] = value;
+    if constexpr (Own) {
+      asm volatile("bar.sync %0, %1;" ::"r"(1 + number), "r"(size) : "memory");
+    } else {
+      __syncthreads();
+    }
+    return Team::butterfly(other < warps ? of_warp[turn_][(number * warps) + other] : nothing,
+                           width, ~0U, merge);
+  }
+
+  int size;
+  /// In its block.
+  int number;
+  int lane;
+
+ private:
+  mutable int turn_ = 0;
+};
+
 /// One thread's packs of the input and of the error.
 struct RowWords {
   uint4 x, error;
@@ -38,18 +80,39 @@ struct RowInPacks {
     return {row, column_of(pack) * bytes_each, columns * bytes_each};
   }
 
+  /// The inputs are aligned as the output is.
+  __device__ __forceinline__ bool is_in_step() const {
+    return !Loose || (misalignment(body.x[number]) == lead * bytes_each &&
+                      misalignment(body.error[number]) == lead * bytes_each);
+  }
+
   /// The packs `first`, `first + step` and so on, in flight together.
   template <int Count>
   __device__ __forceinline__ std::array<RowWords, Count> load(int first, int step) const {
-    std::array<Fetch<Loose>, Count> xs, errors;
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      xs[i] = fetch(body.x[number], first + (i * step));
-      if constexpr (Body::has_error) errors[i] = fetch(body.error[number], first + (i * step));
-    }
     std::array<RowWords, Count> words;
+    // Then each takes half as many registers, since it needs no shift.
+    if (Loose && is_in_step()) {
 #pragma unroll
-    for (int i = 0; i < Count; ++i) words[i] = {xs[i].words(), errors[i].words()};
+      for (int i = 0; i < Count; ++i) {
+        const int at = column_of(first + (i * step)) * bytes_each, bytes = columns * bytes_each;
+        words[i] = {Fetch<false>(body.x[number], at, bytes).words(),
+                    Fetch<false>(body.error[number], at, Body::has_error ? bytes : at).words()};
+      }
+      return words;
+    }
+    constexpr int together = Loose && Body::has_error ? std::min(Count, 2) : Count;
+#pragma unroll
+    for (int done = 0; done < Count; done += together) {
+      std::array<Fetch<Loose>, together> xs, errors;
+#pragma unroll
+      for (int i = 0; i < together; ++i) {
+        xs[i] = fetch(body.x[number], first + ((done + i) * step));
+        if constexpr (Body::has_error)
+          errors[i] = fetch(body.error[number], first + ((done + i) * step));
+      }
+#pragma unroll
+      for (int i = 0; i < together; ++i) words[done + i] = {xs[i].words(), errors[i].words()};
+    }
     return words;
   }
 
@@ -69,8 +132,8 @@ struct RowInPacks {
 #pragma unroll
     for (int j = 0; j < n; ++j) {
       visit(j,
-            RowElement<float, int>{widen(x.at[j]), widen(error.at[j]), widen(gain.at[j]),
-                                   widen(bias.at[j]), column_of(pack) + j},
+            RowElement<float>{widen(x.at[j]), widen(error.at[j]), widen(gain.at[j]),
+                              widen(bias.at[j])},
             (mask >> j & 1) != 0);
     }
     return mask;
@@ -87,23 +150,22 @@ template <class Body, bool Loose, class Members, class Keeper>
 struct TeamRow {
   using T = typename Body::Stored;
 
-  template <class Terms>
-  __device__ __forceinline__ auto sums(const Terms& terms) const {
-    decltype(terms(RowElement<float, int>{})) totals{};
-    const auto add = [](auto a, const auto& b) {
+  template <class Totals, class Add>
+  __device__ __forceinline__ Totals sums(Totals zeros, const Add& add) const {
+    const auto merge = [](Totals a, const Totals& b) {
 #pragma unroll
       for (unsigned i = 0; i < sizeof(a) / sizeof(float); ++i) a[i] += b[i];
       return a;
     };
+    Totals totals = zeros;
     keeper.each_pack([&](int pack, const RowWords& words) {
-      decltype(totals) own{};
+      Totals own = zeros;
       row.each_element(pack, words, [&](int /*j*/, auto element, bool inside) {
-        const auto more = add(own, terms(element));
-        if (inside) own = more;
+        if (inside) add(own, element);
       });
-      totals = add(totals, own);
+      totals = merge(totals, own);
     });
-    return team.reduce(totals, add);
+    return team.reduce(totals, zeros, merge);
   }
 
   /// A NaN need not win, since it spoils the sums that follow.
@@ -114,17 +176,20 @@ struct TeamRow {
         if (inside) own = fmaxf(own, element.x);
       });
     });
-    return team.reduce(own, [](float a, float b) { return fmaxf(a, b); });
+    return team.reduce(own, least<float>(), [](float a, float b) { return fmaxf(a, b); });
   }
 
   template <class Result>
-  __device__ __forceinline__ void write(const Result& result) const {
+  __device__ __forceinline__ void write(const Result& result, Index column = -1,
+                                        float value = 0) const {
     keeper.each_pack([&](int pack, const RowWords& words) {
       Pack<float, pack_size<T>> values;
       const unsigned mask = row.each_element(
           pack, words,
           [&](int j, auto element, bool /*inside*/) { values.at[j] = result(element); });
       write_masked(row.body.out[row.number] + row.column_of(pack), narrow_pack<T>(values), mask);
+      if (column >= 0 && pack == (static_cast<int>(column) + row.lead) / row.n)
+        row.body.out[row.number][column] = narrow<T>(value);
     });
   }
 
@@ -136,9 +201,9 @@ struct TeamRow {
 };
 
 /// Keeps a row in a team's registers.
-template <class Body, bool Loose>
+template <class Body, bool Loose, int Packs = Body::has_error ? 2 : 4>
 struct InRegisters {
-  static constexpr int packs = Body::has_error ? 2 : 4;
+  static constexpr int packs = Packs;
 
   __device__ __forceinline__ InRegisters(const RowInPacks<Body, Loose>& row, int lane, int step)
       : row(row), lane(lane), step(step), words(row.template load<packs>(lane, step)) {}
@@ -182,6 +247,8 @@ bool is_loose(const Body& body) {
 
 /// The team for so many threads' work. Four lanes at least read whole sectors together.
 inline int team_for(Index threads, int packs_each) {
+  if (threads > warp_threads)
+    return static_cast<int>(divide_up(threads, warp_threads) * warp_threads);
   return power_of_two(std::max(threads, std::min<Index>(4, threads * packs_each / 2)), 1,
                       max_block_threads);
 }

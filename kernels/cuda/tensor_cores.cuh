@@ -56,8 +56,8 @@ __device__ __forceinline__ void start_copy([[maybe_unused]] void* to,
                                            [[maybe_unused]] bool exists) {
   [[maybe_unused]] const auto address = static_cast<unsigned>(__cvta_generic_to_shared(to));
   if constexpr (Bytes == pack_bytes) {
-    TROUPE_AMPERE_ASM("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
-                      "r"(exists ? Bytes : 0) : "memory");
+    TROUPE_AMPERE_ASM("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address),
+                      "l"(from), "r"(exists ? Bytes : 0) : "memory");
   } else {
     TROUPE_AMPERE_ASM("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from),
                       "r"(exists ? Bytes : 0), "n"(Bytes) : "memory");

@@ -62,44 +62,40 @@ void run(Machine& machine, const op::ExpandFrames& /*expand*/, Views views, Flag
                     ExpandFrame{out, in, frames});
 }
 
-/// N elements, which may run on into the next rows. T is an unsigned integer of the type's size.
-template <class T, int N>
+/// A pack may run on into the next rows. T is an unsigned integer of the type's size.
+template <class T>
 struct OneHotPack {
-  Rows<T> out;
+  static constexpr int n = pack_size<T>;
   Indices labels;
+  Index rows;
   T one;
 
-  TROUPE_SHARED void operator()(Index number) const {
-    const Index first = number * N, count = (out.count * out.columns) - first;
-    Index row = first / out.columns;
-    // Where the row starts, from the pack's first element.
-    Index start = (row * out.columns) - first;
-    T* address = out[row] - start;
+  TROUPE_SHARED Pack<T, n> operator()(Index number) const {
     unsigned ones = 0;
-    for (; start < N && row < out.count; start += out.columns) {
+    Index row = number * n / labels.limit;
+    // Where the row starts, from the pack's first element.
+    for (Index start = (row * labels.limit) - (number * n); start < n && row < rows;
+         start += labels.limit) {
       const Index label = labels[row++];
-      if (labels.accept(label) && start + label >= 0 && start + label < N)
+      if (labels.accept(label) && start + label >= 0 && start + label < n)
         ones |= 1U << (start + label);
     }
-    Pack<T, N> pack;
+    Pack<T, n> pack;
     TROUPE_UNROLL
-    for (int j = 0; j < N; ++j) pack.at[j] = (ones >> j & 1) != 0 ? one : T{};
-    write_some(address, pack, count);
+    for (int j = 0; j < n; ++j) pack.at[j] = (ones >> j & 1) != 0 ? one : T{};
+    return pack;
   }
 };
 
 template <class Machine>
 void run(Machine& machine, const op::OneHot& /*one_hot*/, Views views, Flag* flag) {
-  with_bits(views[0].type, [&]<class T>(T one) {
-    const Rows<T> out(views[0]);
-    const Indices labels(views[1], out.columns, flag);
-    with_type(views[0].type, [&]<class Own>(Own) {
+  const View& out = views[0];
+  with_bits(out.type, [&]<class T>(T one) {
+    with_type(out.type, [&]<class Own>(Own) {
       if constexpr (sizeof(Own) == sizeof(T)) one = std::bit_cast<T>(narrow<Own>(1));
     });
-    const Index count = out.count * out.columns;
-    if (!views[0].layout.contiguous())
-      return machine.each(count, OneHotPack<T, 1>{out, labels, one});
-    machine.each(divide_up(count, pack_size<T>), OneHotPack<T, pack_size<T>>{out, labels, one});
+    machine.generate(out.as<T>(), out.layout.count(),
+                     OneHotPack<T>{Indices(views[1], out.size(1), flag), out.size(0), one});
   });
 }
 

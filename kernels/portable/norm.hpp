@@ -13,27 +13,51 @@ struct Moments {
   W mean, scale;
 };
 
-template <class T>
-struct NormRow : RowOperands<T, false> {
+/// What a norm and its gradient share.
+template <class T, bool HasError>
+struct NormOperands : RowOperands<T, HasError> {
   using W = Wide<T>;
-  W epsilon;
-  bool centres;
 
-  NormRow(const op::Norm& norm, Views views)
-      : RowOperands<T, false>(views[0], views[1]),
+  template <class Norm, class... Operands>
+  NormOperands(const Norm& norm, const Operands&... views)
+      : RowOperands<T, HasError>(views...),
         epsilon(static_cast<W>(norm.epsilon)),
-        centres(norm.centres) {
+        share(1 / static_cast<W>(this->x.columns)),
+        centres(norm.centres) {}
+
+  // The variance takes a sweep of its own: from the sum of squares, a large mean would swamp it.
+  // This divides, so that a row of equal values has just that mean.
+  template <class Row>
+  TROUPE_SHARED W mean_of(const Row& row) const {
+    if (!centres) return 0;
+    return row.sums(Zeros<W>{}, [](auto& sum, auto e) { sum[0] += e.x; })[0] /
+           static_cast<W>(this->x.columns);
+  }
+  TROUPE_SHARED W scale_for(W squares) const {
+    return reciprocal_root(multiply_add(squares, share, epsilon));
+  }
+
+  W epsilon;
+  /// 1 over the columns.
+  W share;
+  bool centres;
+};
+
+template <class T>
+struct NormRow : NormOperands<T, false> {
+  using W = Wide<T>;
+
+  NormRow(const op::Norm& norm, Views views) : NormOperands<T, false>(norm, views[0], views[1]) {
     if (norm.has_gain) this->gain = views[2].as<T>();
     if (norm.has_bias) this->bias = views.back().as<T>();
   }
 
-  // The variance takes a sweep of its own: from the sum of squares, a large mean would swamp it.
   template <class Row>
   TROUPE_SHARED void operator()(const Row& row, Index /*number*/) const {
-    const auto count = static_cast<W>(this->x.columns);
-    const W mean = centres ? row.sums([](auto e) { return std::array{e.x}; })[0] / count : 0;
-    const W squares = row.sums([=](auto e) { return std::array{(e.x - mean) * (e.x - mean)}; })[0];
-    const Moments<W> moments{mean, 1 / std::sqrt((squares / count) + epsilon)};
+    const W mean = this->mean_of(row);
+    const W squares = row.sums(
+        Zeros<W>{}, [=](auto& sum, auto e) { add_product(sum[0], e.x - mean, e.x - mean); })[0];
+    const Moments<W> moments{mean, this->scale_for(squares)};
     row.write([=](auto e) { return multiply_add(moments.normalised(e.x), e.gain, e.bias); });
   }
 };
@@ -43,41 +67,44 @@ void run(Machine& machine, const op::Norm& norm, Views views, Flag* /*flag*/) {
   with_floating(views[0].type, [&]<class T>(T) { machine.each_row(NormRow<T>(norm, views)); });
 }
 
-/// The input's gradient.
+/// An element of the input's gradient. The parts of the error that only move the row's mean, or
+/// only its spread, have no effect.
+template <class W>
+struct NormGradElement {
+  TROUPE_SHARED W operator()(RowElement<W> e) const {
+    return multiply_add(moments.normalised(e.x), -stretch, multiply_add(e.error, e.gain, -shift)) *
+           moments.scale;
+  }
+
+  Moments<W> moments;
+  W shift, stretch;
+};
+
 template <class T>
-struct NormGradRow : RowOperands<T, true> {
+struct NormGradRow : NormOperands<T, true> {
   using W = Wide<T>;
-  W epsilon;
-  bool centres;
   /// Takes each row's, unless it is null.
   Moments<W>* moments = nullptr;
 
   NormGradRow(const op::NormGrad& norm, Views views)
-      : RowOperands<T, true>(views[0], views[norm.outputs().count + 1],
-                             views[norm.outputs().count]),
-        epsilon(static_cast<W>(norm.epsilon)),
-        centres(norm.centres) {
+      : NormOperands<T, true>(norm, views[0], views[norm.outputs().count + 1],
+                              views[norm.outputs().count]) {
     if (norm.has_gain) this->gain = views.back().as<T>();
   }
 
   template <class Row>
-  TROUPE_SHARED Moments<W> operator()(const Row& row, Index number) const {
-    const auto count = static_cast<W>(this->x.columns);
-    std::array<W, 2> plain{};
-    if (centres) plain = row.sums([](auto e) { return std::array{e.x, e.error * e.gain}; });
-    const W mean = plain[0] / count;
-    const std::array<W, 2> spread = row.sums([=](auto e) {
-      return std::array{(e.x - mean) * (e.x - mean), e.error * e.gain * (e.x - mean)};
+  TROUPE_SHARED void operator()(const Row& row, Index number) const {
+    const W mean = this->mean_of(row);
+    const auto totals = row.sums(Zeros<W, 3>{}, [=](auto& sums, auto e) {
+      const W deviation = e.x - mean, pull = e.error * e.gain;
+      add_product(sums[0], deviation, deviation);
+      add_product(sums[1], pull, deviation);
+      sums[2] += pull;
     });
-    const Moments<W> own{mean, 1 / std::sqrt((spread[0] / count) + epsilon)};
-    // The parts of the error that only move the row's mean, or only its spread, have no effect.
-    const W shift = plain[1] / count, stretch = spread[1] / count * own.scale;
+    const Moments<W> own{mean, this->scale_for(totals[0])};
     if (moments != nullptr && row.leads()) moments[number] = own;
-    row.write([=](auto e) {
-      return multiply_add(own.normalised(e.x), -stretch, multiply_add(e.error, e.gain, -shift)) *
-             own.scale;
-    });
-    return own;
+    row.write(NormGradElement<W>{own, this->centres ? totals[2] * this->share : 0,
+                                 totals[1] * this->share * own.scale});
   }
 };
 

@@ -37,97 +37,123 @@ constexpr Index draws_per_counter(DType type) { return size_of(type) == 8 ? 2 : 
 template <class W>
 TROUPE_SHARED W unit_interval(const PhiloxBlock& block, int i) {
   if constexpr (std::is_same_v<W, float>) {
-    return (static_cast<float>(block[i] >> 9) + 0.5F) * 0x1p-23F;
+    // The bits make a number in [1, 2), with no conversion.
+    const std::uint32_t bits = 0x3f80'0000 | (block[i] >> 9);
+    float above_one = 0;
+    memcpy(&above_one, &bits, sizeof(bits));
+    return above_one - (1 - 0x1p-24F);
   } else {
     const std::uint64_t bits = std::uint64_t{block[2 * i]} << 32 | block[(2 * i) + 1];
     return (static_cast<double>(bits >> 12) + 0.5) * 0x1p-52;
   }
 }
 
-/// N draws of type W, from one thread.
+/// -log(u), for a draw. In f32, a GPU takes the hardware's, but for a series near 1, where that is
+/// too coarse.
+template <class W>
+TROUPE_SHARED W surprise(W u) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<W, float>) {
+    const float gap = 1 - u;
+    float series = 1.0F / 7;
+#pragma unroll
+    for (int power = 6; power > 0; --power)
+      series = fmaf(series, gap, 1.0F / static_cast<float>(power));
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(u));
+    return gap < 0.125F ? series * gap : u * -std::numbers::ln2_v<float>;
+  } else
+#endif
+  {
+    return -std::log(u);
+  }
+}
+
+/// Box and Muller's transform makes two normal draws from two uniform ones.
+template <class W>
+TROUPE_SHARED void make_normal(W& first, W& second) {
+  const W square = 2 * surprise(first), radius = square * reciprocal_root(square);
+  const W angle = W(2 * std::numbers::pi) * second;
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<W, float>) {
+    first = radius * __cosf(angle);
+    second = radius * __sinf(angle);
+  } else
+#endif
+  {
+    first = radius * std::cos(angle);
+    second = radius * std::sin(angle);
+  }
+}
+
+/// The draws of one pack, in (0, 1).
 template <class W, int N>
-struct Draws {
-  static constexpr int per_counter = 16 / sizeof(W);
-  op::Random random;
-  /// The least and greatest values of the tensor's type in a uniform distribution's [a, b).
-  W floor, ceiling;
-
-  // Box and Muller's transform makes two normal draws from two uniform ones.
-  static TROUPE_SHARED void make_normal(Pack<W, N>& values) {
+TROUPE_SHARED Pack<W, N> uniform_draws(const Generator& generator, Index number) {
+  constexpr int per_counter = 16 / sizeof(W);
+  Pack<W, N> values;
+  TROUPE_UNROLL
+  for (int first = 0; first < N; first += per_counter) {
+    const PhiloxBlock block =
+        philox(generator, (number * (N / per_counter)) + (first / per_counter));
     TROUPE_UNROLL
-    for (int i = 0; i < N; i += 2) {
-      const W radius = std::sqrt(-2 * std::log(values.at[i]));
-      const W angle = W(2 * std::numbers::pi) * values.at[i + 1];
-      values.at[i] = radius * std::cos(angle);
-      values.at[i + 1] = radius * std::sin(angle);
-    }
+    for (int i = 0; i < per_counter; ++i) values.at[first + i] = unit_interval<W>(block, i);
   }
+  return values;
+}
 
-  TROUPE_SHARED Pack<W, N> uniform(Index number) const {
-    Pack<W, N> values;
-    TROUPE_UNROLL
-    for (int first = 0; first < N; first += per_counter) {
-      const PhiloxBlock block =
-          philox(random.generator, (number * (N / per_counter)) + (first / per_counter));
-      TROUPE_UNROLL
-      for (int i = 0; i < per_counter; ++i) values.at[first + i] = unit_interval<W>(block, i);
-    }
-    return values;
-  }
+template <class T>
+struct RandomPack {
+  using W = std::conditional_t<sizeof(T) == 8, double, float>;
+  static constexpr int n = std::min(pack_size<T>, 8);
 
-  TROUPE_SHARED Pack<W, N> shaped(Index number) const {
-    const W a = static_cast<W>(random.a);
-    const W b = static_cast<W>(random.b);
-    Pack<W, N> values = uniform(number);
+  RandomPack(const op::Random& random, std::array<double, 2> interval)
+      : generator(random.generator),
+        distribution(random.distribution),
+        a(static_cast<W>(random.a)),
+        b(static_cast<W>(random.b)),
+        floor(static_cast<W>(interval[0])),
+        ceiling(static_cast<W>(interval[1])),
+        rate(distribution == op::Distribution::geometric ? -std::log1p(-a) : a) {}
+
+  TROUPE_SHARED Pack<T, n> operator()(Index number) const {
+    Pack<W, n> values = uniform_draws<W, n>(generator, number);
     const auto each = [&](const auto& formula) {
       TROUPE_UNROLL
       for (W& value : values.at) value = formula(value);
-      return values;
     };
-    switch (random.distribution) {
-      case op::Distribution::uniform:
-        return each(
-            [&](W u) { return greater_of(floor, lesser_of((a * (1 - u)) + (b * u), ceiling)); });
-      case op::Distribution::normal:
-      case op::Distribution::log_normal:
-        make_normal(values);
+    if (distribution == op::Distribution::bernoulli) {
+      each([&](W u) { return u < a ? W{1} : W{0}; });
+    } else if (distribution == op::Distribution::geometric ||
+               distribution == op::Distribution::exponential) {
+      each([mean = 1 / rate](W u) { return surprise(u) * mean; });
+      if (distribution == op::Distribution::geometric) each([](W x) { return std::floor(x) + 1; });
+    } else if constexpr (!std::is_integral_v<T>) {
+      if (distribution == op::Distribution::uniform) {
+        each([&](W u) { return std::fmax(floor, std::fmin((a * (1 - u)) + (b * u), ceiling)); });
+      } else if (distribution == op::Distribution::cauchy) {
+        each([&](W u) { return a + (b * std::tan(W(std::numbers::pi) * (u - W(0.5)))); });
+      } else {
+        TROUPE_UNROLL
+        for (int i = 0; i < n; i += 2) make_normal(values.at[i], values.at[i + 1]);
         each([&](W z) { return a + (b * z); });
-        return random.distribution == op::Distribution::normal
-                   ? values
-                   : each([](W x) { return std::exp(x); });
-      case op::Distribution::bernoulli:
-        return each([&](W u) { return u < a ? W{1} : W{0}; });
-      case op::Distribution::exponential:
-        return each([&](W u) { return -std::log(u) / a; });
-      case op::Distribution::geometric:
-        return each([miss = std::log1p(-a)](W u) { return std::floor(std::log(u) / miss) + 1; });
-      default:
-        return each([&](W u) { return a + (b * std::tan(W(std::numbers::pi) * (u - W(0.5)))); });
+        if (distribution == op::Distribution::log_normal) each([](W x) { return std::exp(x); });
+      }
     }
+    return narrow_pack<T>(values);
   }
-};
 
-template <class W, int N>
-struct RandomPack : Draws<W, N> {
-  void* out;
-  DType type;
-  Index count;
-
-  TROUPE_SHARED void operator()(Index number) const {
-    const Pack<W, N> values = this->shaped(number);
-    with_stored_type(type, [&](auto tag) {
-      using T = decltype(tag);
-      if constexpr ((sizeof(T) == 8) == (sizeof(W) == 8))
-        write_some(static_cast<T*>(out) + (number * N), narrow_pack<T>(values),
-                   count - (number * N));
-    });
-  }
+  Generator generator;
+  op::Distribution distribution;
+  W a, b;
+  /// The least and greatest values of T in a uniform distribution's [a, b).
+  W floor, ceiling;
+  /// Of an exponential distribution. A geometric one is that, rounded up.
+  W rate;
 };
 
 template <class T>
 struct DropoutPack {
   static constexpr int n = is_half<T> ? 8 : 4;
-  Draws<float, n> draws;
+  op::Random random;
   bool* mask;
   T* y;
   const T* x;
@@ -136,13 +162,13 @@ struct DropoutPack {
   TROUPE_SHARED void operator()(Index number) const {
     const Index first = number * n;
     const Pack<T, n> in = load_some<n>(x + first, count - first);
-    const Pack<float, n> chances = draws.uniform(number);
-    const auto scale = static_cast<Wide<T>>(draws.random.kept_scale);
+    const Pack<float, n> chances = uniform_draws<float, n>(random.generator, number);
+    const auto scale = static_cast<Wide<T>>(random.kept_scale);
     Pack<bool, n> kept;
     Pack<Wide<T>, n> result;
     TROUPE_UNROLL
     for (int j = 0; j < n; ++j) {
-      kept.at[j] = chances.at[j] < static_cast<float>(draws.random.a);
+      kept.at[j] = chances.at[j] < static_cast<float>(random.a);
       result.at[j] = kept.at[j] ? widen(in.at[j]) * scale : 0;
     }
     write_some(mask + first, kept, count - first);
@@ -180,21 +206,15 @@ void run(Machine& machine, const op::Random& random, Views views, Flag* /*flag*/
   const Index count = out.layout.count();
   if (random.drops) {
     return with_floating(views[1].type, [&]<class T>(T) {
-      machine.each(divide_up(count, DropoutPack<T>::n),
-                   DropoutPack<T>{
-                       {random, 0, 1}, out.as<bool>(), views[1].as<T>(), views[2].as<T>(), count});
+      machine.each(
+          divide_up(count, DropoutPack<T>::n),
+          DropoutPack<T>{random, out.as<bool>(), views[1].as<T>(), views[2].as<T>(), count});
     });
   }
-  const auto interval = interval_in(out.type, random.a, random.b);
-  const auto fill = [&]<class W, int N>(Pack<W, N> /*tag*/) {
-    machine.each(divide_up(count, N), RandomPack<W, N>{{random, static_cast<W>(interval[0]),
-                                                        static_cast<W>(interval[1])},
-                                                       out.data,
-                                                       out.type,
-                                                       count});
-  };
-  if (size_of(out.type) == 8) return fill(Pack<double, 2>{});
-  size_of(out.type) == 4 ? fill(Pack<float, 4>{}) : fill(Pack<float, 8>{});
+  with_type(out.type, [&]<class T>(T) {
+    machine.generate(out.as<T>(), count,
+                     RandomPack<T>(random, interval_in(out.type, random.a, random.b)));
+  });
 }
 
 }  // namespace troupe::detail::kernels

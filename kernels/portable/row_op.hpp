@@ -2,10 +2,10 @@
 //
 // Its *body* derives from `RowOperands`, and is called as body(row, number) by every thread that
 // shares the row. A row offers:
-//   sums(terms)    the totals of terms(element), which is a std::array
-//   peak()         the greatest x
-//   write(result)  stores result(element) for each. It comes last
-//   leads()        true on one of the threads
+//   sums(zeros, add)              the totals that add(totals, element) makes of a std::array
+//   peak()                        the greatest x
+//   write(result, column, value)  stores result(element) for each, but `value` in that column, if
+//   any leads()                       true on one of the threads
 // Each machine decides where the row is kept between the sweeps.
 #pragma once
 
@@ -30,31 +30,29 @@ struct RowOperands {
 };
 
 /// Only those that a body uses are loaded.
-template <class W, class Column>
+template <class W>
 struct RowElement {
   W x, error, gain, bias;
-  Column column;
 };
+
+template <class W, int Count = 1>
+using Zeros = std::array<W, Count>;
 
 /// A row that each sweep reads where it lies.
 template <class T, class Team, class Column = Index>
 struct PlainRow {
   using W = Wide<T>;
 
-  TROUPE_SHARED RowElement<W, Column> element(Column j) const {
+  TROUPE_SHARED RowElement<W> element(Column j) const {
     return {widen(x[j]), widen(error[j]), gain != nullptr ? widen(gain[j]) : 1,
-            bias != nullptr ? widen(bias[j]) : 0, j};
+            bias != nullptr ? widen(bias[j]) : 0};
   }
 
-  template <class Terms>
-  TROUPE_SHARED auto sums(const Terms& terms) const {
-    decltype(terms(element(0))) totals;
-    std::array<typename Team::template Total<W>, sizeof(totals) / sizeof(W)> own{};
-    for (Column j = team.lane; j < columns; j += team.size) {
-      const auto each = terms(element(j));
-      for (std::size_t i = 0; i < own.size(); ++i) own[i] += each[i];
-    }
-    for (std::size_t i = 0; i < own.size(); ++i) totals[i] = static_cast<W>(team.sum(own[i]));
+  template <std::size_t Count, class Add>
+  TROUPE_SHARED std::array<W, Count> sums(std::array<W, Count> totals, const Add& add) const {
+    std::array<typename Team::template Total<W>, Count> own{};
+    for (Column j = team.lane; j < columns; j += team.size) add(own, element(j));
+    for (std::size_t i = 0; i < Count; ++i) totals[i] = static_cast<W>(team.sum(own[i]));
     return totals;
   }
 
@@ -65,8 +63,9 @@ struct PlainRow {
   }
 
   template <class Result>
-  TROUPE_SHARED void write(const Result& result) const {
+  TROUPE_SHARED void write(const Result& result, Index column = -1, W value = 0) const {
     for (Column j = team.lane; j < columns; j += team.size) out[j] = narrow<T>(result(element(j)));
+    if (column >= 0 && column % team.size == team.lane) out[column] = narrow<T>(value);
   }
 
   TROUPE_SHARED bool leads() const { return team.lane == 0; }

@@ -4,6 +4,7 @@
 //   each(n, body)               calls body(i) for i in [0, n), in any order
 //   rows(n, columns, body)      calls body(team, row) on every thread of one team for each row
 //   each_row(body)              runs a body of row_op.hpp
+//   generate(out, n, make)      fills n adjacent elements with the packs make(i)
 //   move_rows(moves, locate)    copies the row that locate(i) gives, for each i
 //   scratch(bytes)              space for this op. A second call may move it
 //   sorted(n, bits, make, more) the `SortPair`s make(i) by the low `bits` of their keys, and

@@ -53,7 +53,13 @@ struct ScatterRow {
 /// One thread's N columns: a pack if rows are made of those, or else a row's threads apart.
 template <int N, bool Packed>
 struct ColumnGroup {
-  Index first, threads, columns;
+  TROUPE_SHARED ColumnGroup(Index first, Index threads, Index columns)
+      : first(first),
+        threads(threads),
+        count(Packed ? N : static_cast<int>(divide_up(columns - first, threads))) {}
+
+  Index first, threads;
+  int count;
 
   template <class T>
   TROUPE_SHARED Pack<T, N> load(const T* row) const {
@@ -62,8 +68,7 @@ struct ColumnGroup {
     } else {
       Pack<T, N> pack;
       TROUPE_UNROLL
-      for (int j = 0; j < N; ++j)
-        pack.at[j] = first + (j * threads) < columns ? row[first + (j * threads)] : T{};
+      for (int j = 0; j < N; ++j) pack.at[j] = j < count ? row[first + (j * threads)] : T{};
       return pack;
     }
   }
@@ -75,7 +80,7 @@ struct ColumnGroup {
     } else {
       TROUPE_UNROLL
       for (int j = 0; j < N; ++j) {
-        if (first + (j * threads) < columns) row[first + (j * threads)] = pack.at[j];
+        if (j < count) row[first + (j * threads)] = pack.at[j];
       }
     }
   }
@@ -89,15 +94,16 @@ struct ColumnGroup {
   /// Adds row(i) for i in [begin, end), with several loads in flight.
   template <class W, class Row>
   TROUPE_SHARED void add_rows(Pack<W, N>& sums, Index begin, Index end, const Row& row) const {
-    constexpr int batch = sizeof(load(row(0))) > pack_bytes ? 2 : 4;
-    for (; begin + batch <= end; begin += batch) {
+    constexpr int batch = Packed && sizeof(load(row(0))) == pack_bytes ? 4 : 2;
+    for (; begin < end; begin += batch) {
       std::array<decltype(load(row(0))), batch> terms;
       TROUPE_UNROLL
-      for (int i = 0; i < batch; ++i) terms[i] = load(row(begin + i));
+      for (int i = 0; i < batch; ++i) terms[i] = load(row(lesser_of(begin + i, end - 1)));
       TROUPE_UNROLL
-      for (const auto& each : terms) add(sums, each);
+      for (int i = 0; i < batch; ++i) {
+        if (begin + i < end) add(sums, terms[i]);
+      }
     }
-    for (; begin < end; ++begin) add(sums, load(row(begin)));
   }
 };
 
@@ -117,7 +123,7 @@ struct BlockLevels {
 template <class Table, class T, bool Packed>
 struct ScatterSums {
   using W = Wide<T>;
-  static constexpr int n = is_half<T> && Packed ? 8 : 4;
+  static constexpr int n = Packed ? pack_size<T> : 32 / sizeof(W);
   /// Most runs are short, and need many threads rather than many registers.
   static constexpr int blocks_on_sm = 4;
   using Group = ColumnGroup<n, Packed>;
@@ -174,15 +180,12 @@ struct AddUpRun : Sums {
     if (!runs.all_valid() || runs.holds(first - 1, target)) return;
     const auto group = this->group_of(job);
     const auto before = group.load(this->table[target]);
-    const auto lone = group.load(this->rows[source]);
+    const auto foremost = group.load(this->rows[source]);
     const Index end = runs.end_of(first);
     Pack<typename Sums::W, Sums::n> sums{};
     group.add(sums, before);
-    if (end == first + 1) {
-      group.add(sums, lone);
-    } else {
-      add_run(group, sums, first, end);
-    }
+    group.add(sums, foremost);
+    if (end > first + 1) add_run(group, sums, first + 1, end);
     group.store(this->table[target],
                 narrow_pack<std::remove_cvref_t<decltype(before.at[0])>>(sums));
   }

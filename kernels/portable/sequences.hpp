@@ -41,7 +41,7 @@ struct Sequences {
   }
 
   TROUPE_SHARED bool packed() const { return starts.data != nullptr; }
-  bool has_lengths() const {
+  TROUPE_SHARED bool has_lengths() const {
     return packed() || key_lengths.data != nullptr || query_lengths.data != nullptr;
   }
 

@@ -15,7 +15,8 @@ struct SoftmaxTotals {
 template <class W, class Row>
 TROUPE_SHARED SoftmaxTotals<W> softmax_totals(const Row& row) {
   const W peak = row.peak();
-  return {peak, row.sums([=](auto e) { return std::array{exponential(e.x - peak)}; })[0]};
+  return {peak,
+          row.sums(Zeros<W>{}, [=](auto& sum, auto e) { sum[0] += exponential(e.x - peak); })[0]};
 }
 
 template <class T>
@@ -47,8 +48,10 @@ struct SoftmaxGradRow : RowOperands<T, true> {
 
   template <class Row>
   TROUPE_SHARED void operator()(const Row& row, Index /*number*/) const {
-    const W total = row.sums([&](auto e) { return std::array{e.error * (log ? 1 : e.x)}; })[0];
-    if (log) return row.write([=](auto e) { return e.error - (exponential(e.x) * total); });
+    const W total = row.sums(
+        Zeros<W>{}, [&](auto& sum, auto e) { add_product(sum[0], e.error, log ? 1 : e.x); })[0];
+    if (log)
+      return row.write([=](auto e) { return multiply_add(exponential(e.x), -total, e.error); });
     row.write([=](auto e) { return e.x * (e.error - total); });
   }
 };
@@ -82,15 +85,14 @@ struct CrossEntropyRow : RowOperands<T, false> {
   template <class Row>
   TROUPE_SHARED void operator()(const Row& row, Index number) const {
     const Index label = labels[number];
-    const bool counted = counts(label);
-    const W chosen = counted && row.leads() ? widen(this->x[number][label]) : 0;
+    const W chosen = label >= 0 && label < labels.limit ? widen(this->x[number][label]) : 0;
     const SoftmaxTotals<W> totals = softmax_totals<W>(row);
-    const W peak = totals.peak, share = 1 / totals.sum, scale = static_cast<W>(options.scale);
+    const bool counted = counts(label);
+    const W peak = totals.peak, scale = static_cast<W>(options.scale), factor = scale / totals.sum;
     if (row.leads()) loss[number] = counted ? std::log(totals.sum) - (chosen - peak) : 0;
-    row.write([=](auto e) {
-      const W wanted = e.column == static_cast<decltype(e.column)>(label) ? 1 : 0;
-      return counted ? scale * multiply_add(exponential(e.x - peak), share, -wanted) : 0;
-    });
+    if (!counted) return row.write([](auto /*e*/) { return W{0}; });
+    row.write([=](auto e) { return exponential(e.x - peak) * factor; }, label,
+              multiply_add(exponential(chosen - peak), factor, -scale));
   }
 };
 

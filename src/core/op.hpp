@@ -173,7 +173,7 @@ struct ScatterRows {
   static Outputs outputs() { return {.count = 1, .read = true}; }
 };
 
-/// out rows, indices.
+/// out rows, which are contiguous, and indices.
 struct OneHot {
   static Outputs outputs() { return {.count = 1}; }
 };
@@ -188,7 +188,7 @@ struct TopK {
   static Outputs outputs() { return {.count = 2}; }
 };
 
-/// out [n], with any stride.
+/// out [n], contiguous.
 struct Arange {
   Constant start{};
   Constant step{};

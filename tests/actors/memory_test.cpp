@@ -127,7 +127,8 @@ TEST_P(Memory, ThePeakIsTheMostThatWasInUseSinceItWasReset) {
   clone(kept);
   EXPECT_EQ(worker().memory().peak, 2000);
 
-  worker().launch({.scratch_bytes = 100 * mebibyte}, [](LaunchContext& /*context*/) {});
+  worker().launch({.scratch_bytes = 100 * mebibyte},
+                  [](LaunchContext& context) { context.scratch(); });
   if (on_cuda()) {
     EXPECT_GE(worker().memory().peak_scratch, 100 * mebibyte);
   }

@@ -23,7 +23,7 @@ void check_spacing(const Call& call, std::initializer_list<Scalar> values, DType
   }
 }
 
-Tensor fill_range(const Call& call, Tensor x, Scalar start, Scalar step) {
+Tensor fill_range(const Call& call, const Tensor& x, Scalar start, Scalar step) {
   if (x.count() == 0) return x;
   const DType type = x.dtype();
   const Index steps = x.count() - 1;
@@ -32,11 +32,14 @@ Tensor fill_range(const Call& call, Tensor x, Scalar start, Scalar step) {
   const bool is_exact = !is_floating(type) && exact == static_cast<Index>(exact);
   if (!is_floating(type) && !is_exact) call.reject("the last value, {}, overflows", last);
   detail::element_for(call, is_exact ? Scalar(static_cast<Index>(exact)) : Scalar(last), type);
+  const detail::Output values = x.is_contiguous()
+                                    ? detail::Output{x, x}
+                                    : detail::Output{x, call.make(x.shape(), type), true};
   call.run(detail::op::Arange{detail::element_for(call, start, type),
                               detail::constant_for(call, step,
                                                    is_floating(type) ? DType::f64 : DType::i64)},
-           {x});
-  return x;
+           {values.target});
+  return call.finish(values);
 }
 
 }  // namespace

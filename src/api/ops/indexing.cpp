@@ -91,7 +91,7 @@ Tensor one_hot(const Tensor& labels, Index classes, const Into& out) {
   shape.push_back(classes);
   const DType type = out.tensor().defined() ? out.tensor().dtype() : DType::f32;
   const Output rows =
-      call.output(call.result(out, shape, type), {labels.count(), classes}, Form::adjacent_columns);
+      call.output(call.result(out, shape, type), {labels.count(), classes}, Form::contiguous);
   if (labels.count() != 0) {
     call.run(detail::op::OneHot{},
              {rows.target, call.input(labels, {labels.count()}, Form::strided)},

@@ -14,16 +14,20 @@ namespace {
 constexpr Index token_multiple = 128;
 // With fewer scores, cuDNN saves too little to be worth planning.
 constexpr Index least_scores = Index{1} << 22;
-constexpr std::size_t most_workspace = std::size_t{240} << 20;
+constexpr std::size_t most_workspace = std::size_t{248} << 20;
+// A call ends with its SMs half idle, unless others are there to fill them.
+constexpr Index wanted_branches = 3, most_branches = 4;
 
 const View& queries_of(const CudnnProblem& problem) {
   return problem.views[problem.views.size() - 3];
 }
 
-// Of a backward pass that repeats exactly. It stores each score's gradient, and widened gradients.
-std::size_t workspace_of_key_head(const View& q, const View& k) {
-  return q.size(2) / k.size(2) *
-         ((2 * q.size(1) * k.size(1)) + (4 * (q.size(1) + k.size(1)) * (q.size(3) + 1)));
+// Of a backward pass that repeats exactly. It stores each score's gradient, a sum for each query,
+// and if heads share keys, the keys' gradients for each.
+Index workspace_of_key_head(const View& q, const View& k) {
+  const Index group = q.size(2) / k.size(2);
+  return group *
+         ((((2 * k.size(1)) + 16) * q.size(1)) + (group > 1 ? 4 * k.size(1) * k.size(3) : 0));
 }
 
 CudnnProblem part_of(const CudnnProblem& whole, Index batch, Index batches, Index key_head,
@@ -86,11 +90,16 @@ bool CudnnAttention::try_run(CudaQueue& queue, const CudnnProblem& whole, Share 
       calls.emplace_back(std::move(part), std::move(plan));
     }
   }
-  std::byte* space = queue.scratch(workspace);
-  for (const auto& [part, plan] : calls) {
-    plan->run(handle_, queue.stream(), part.views, space);
-    queue.keep_for_work(plan);
-  }
+  workspace = (workspace + 1023) / 1024 * 1024;
+  const std::size_t count = std::min({static_cast<std::size_t>(share.branches), calls.size(),
+                                      most_workspace / std::max<std::size_t>(workspace, 1)});
+  std::byte* space = queue.scratch(count * workspace);
+  branches_.run(queue.stream(), count, [&](std::span<const cudaStream_t> streams) {
+    for (std::size_t i = 0; i < calls.size(); ++i)
+      calls[i].second->run(handle_, streams[i % count], calls[i].first.views,
+                           space + (i % count * workspace));
+  });
+  for (const auto& [part, plan] : calls) queue.keep_for_work(plan);
   return true;
 }
 
@@ -99,22 +108,29 @@ bool CudnnAttention::try_forward(CudaQueue& queue, const op::Attention& attentio
   const View &q = views[2], &k = views[3];
   return suits(attention.mask, views, q, k) &&
          try_run(queue, {attention.scale, attention.mask.causal, {views.begin(), views.end()}},
-                 {q.size(0), k.size(2)});
+                 {q.size(0), k.size(2), 1});
 }
 
 bool CudnnAttention::try_backward(CudaQueue& queue, const op::AttentionGrad& grad,
                                   std::span<const View> views) {
   const View &q = views[6], &k = views[7];
   if (!suits(grad.mask, views, q, k)) return false;
-  const auto fitting = static_cast<Index>(most_workspace / workspace_of_key_head(q, k));
-  Share share{1, std::min(fitting, k.size(2))};
-  while (share.key_heads > 0 && k.size(2) % share.key_heads != 0) --share.key_heads;
-  if (share.key_heads == k.size(2)) {
-    share.batches = divide_up(q.size(0), divide_up(q.size(0), fitting / k.size(2)));
-  } else if (share.key_heads * (q.size(2) / k.size(2)) * (k.size(1) / token_multiple) <
-             queue.sm_count() * 3 / 4) {
-    // Each call would leave too many SMs idle.
-    return false;
+  const Index heads = k.size(2), fitting = Index{most_workspace} / workspace_of_key_head(q, k);
+  Share share{q.size(0), heads, 1};
+  if (fitting < q.size(0) * heads) {
+    // Only divisors, so that one plan serves all calls.
+    const auto divisor_of = [](Index whole, Index most) {
+      for (most = std::clamp<Index>(most, 1, whole); whole % most != 0;) --most;
+      return most;
+    };
+    share = {divisor_of(q.size(0), fitting / wanted_branches / heads),
+             divisor_of(heads, fitting / wanted_branches), 0};
+    share.branches = std::min(most_branches, fitting / (share.batches * share.key_heads));
+    // A block takes so many keys of one head. With too few at a time, troupe's own kernels are
+    // faster.
+    const Index blocks = share.branches * share.batches * share.key_heads * (q.size(2) / heads) *
+                         (k.size(1) / token_multiple);
+    if (blocks < queue.sm_count() * 3 / 2) return false;
   }
   return try_run(queue, {grad.scale, grad.mask.causal, {views.begin(), views.end()}}, share);
 }

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/lru_cache.hpp"
+#include "device/cuda/branches.hpp"
 #include "device/cuda/cudnn_plan.hpp"
 
 namespace troupe::detail {
@@ -17,9 +18,9 @@ class CudnnAttention {
   bool try_backward(CudaQueue& queue, const op::AttentionGrad& grad, std::span<const View> views);
 
  private:
-  /// How many batches, and heads of keys, go into one call.
+  /// How many batches, and heads of keys, go into one call, and how many calls run side by side.
   struct Share {
-    Index batches, key_heads;
+    Index batches, key_heads, branches;
   };
   static constexpr std::size_t max_plans = 256;
 
@@ -31,6 +32,7 @@ class CudnnAttention {
 
   bool is_on_;
   CudnnHandle handle_;
+  Branches branches_;
   LruCache<std::vector<Index>, std::shared_ptr<const CudnnPlan>> plans_{max_plans};
 };
 

@@ -49,10 +49,13 @@ std::optional<KernelForm> KernelForm::of(const Fused& fused, const kernels::Fuse
   const bool any_f32 =
       std::ranges::count(places, DType::f32, &kernels::FusedPlan::Place::type) != 0;
   KernelForm form{fused, plan, any_f32 ? 4 : 8, {}};
-  if (plan.rank > 3 || packs_of(plan, form.width) > Index{1} << 31 ||
-      !kernels::computes_in_float(fused))
-    return std::nullopt;
   for (std::size_t i = 0; i < places.size(); ++i) form.reaches[i] = reach_of(places[i], form.width);
+  // A kernel with such a place counts a row's elements in 32 bits.
+  const bool is_strided =
+      std::ranges::count(std::span(form.reaches).first(places.size()), Reach::strided) != 0;
+  if (plan.rank > 3 || packs_of(plan, form.width) > Index{1} << 31 ||
+      (plan.sizes[0] >> 31 != 0 && is_strided) || !kernels::computes_in_float(fused))
+    return std::nullopt;
   return form;
 }
 
@@ -95,15 +98,17 @@ std::string KernelForm::source() const {
     if (step.place != Fused::none)
       body += fmt::format("t.template store{}, result);\n", access(step.place));
   }
+  const bool spreads =
+      std::ranges::count(std::span(reaches).first(plan.place_count), Reach::strided) != 0;
   return fmt::format(R"(#include "kernels/cuda/compiled.cuh"
 using namespace troupe::detail::kernels;
 extern "C" __global__ void __launch_bounds__(CompiledJob::threads)
 fused(const __grid_constant__ CompiledJob job) {{
-run_steps<{}, {}>(job, []<class T>(const T& t) {{
+run_steps<{}, {}, {}>(job, []<class T>(const T& t) {{
 {}}});
 }}
 )",
-                     width, plan.rank, body);
+                     width, plan.rank, spreads, body);
 }
 
 CompiledJob KernelForm::job() const {

@@ -26,6 +26,13 @@ class Host {
     rows(body.x.count, body.x.columns, kernels::OnPlainRows<Body>{body});
   }
 
+  template <class T, class Make>
+  void generate(T* out, Index count, const Make& make) {
+    constexpr Index n = sizeof(make(0)) / sizeof(T);
+    for (Index first = 0; first < count; first += n)
+      kernels::write_some(out + first, make(first / n), count - first);
+  }
+
   template <class Locate>
   void move_rows(kernels::RowMoves moves, const Locate& locate) {
     for (Index row = 0; row < moves.count; ++row) {
