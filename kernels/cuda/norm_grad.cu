@@ -79,6 +79,7 @@ __global__ void __launch_bounds__(sm_threads)
     // Its loads would otherwise start only when this row is done.
     const Index next = number + (Index{gridDim.x} * teams);
     const int ahead = team.lane * packs_each * Row::n;
+    if (body.bias != nullptr && ahead < row.columns) prefetch(body.bias_of(number) + ahead);
     if (next < body.x.count && ahead < row.columns) {
       prefetch(body.x[next] + ahead);
       prefetch(body.error[next] + ahead);

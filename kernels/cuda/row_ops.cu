@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(ShortRows::threads)
     const int at = row * columns;
     body(
         PlainRow<T, LoneThread<false>, int>{
-            {}, columns, x + at, x + at, error + at, body.gain, body.bias},
+            {}, columns, x + at, x + at, error + at, body.gain, body.bias_of(top + row)},
         top + row);
   }
   __syncthreads();

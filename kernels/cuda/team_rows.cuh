@@ -128,7 +128,7 @@ struct RowInPacks {
       return values != nullptr ? as_pack_of<T>(fetch(values, pack).words()) : all;
     };
     const Pack<T, n> x = as_pack_of<T>(words.x), error = as_pack_of<T>(words.error);
-    const Pack<T, n> gain = parameter(body.gain, 1), bias = parameter(body.bias, 0);
+    const Pack<T, n> gain = parameter(body.gain, 1), bias = parameter(body.bias_of(number), 0);
 #pragma unroll
     for (int j = 0; j < n; ++j) {
       visit(j,
@@ -242,7 +242,7 @@ bool is_loose(const Body& body) {
   };
   return !aligns(body.out.data, body.out.stride) || !aligns(body.x.data, body.x.stride) ||
          !aligns(body.error.data, body.error.stride) || !aligns(body.gain, body.x.columns) ||
-         !aligns(body.bias, 0);
+         !aligns(body.bias, body.bias_stride);
 }
 
 /// The team for so many threads' work. Four lanes at least read whole sectors together.

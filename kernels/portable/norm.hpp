@@ -72,8 +72,9 @@ void run(Machine& machine, const op::Norm& norm, Views views, Flag* /*flag*/) {
 template <class W>
 struct NormGradElement {
   TROUPE_SHARED W operator()(RowElement<W> e) const {
-    return multiply_add(moments.normalised(e.x), -stretch, multiply_add(e.error, e.gain, -shift)) *
-           moments.scale;
+    const W pull = multiply_add(e.error, e.gain, -shift);
+    return multiply_add(multiply_add(moments.normalised(e.x), -stretch, pull), moments.scale,
+                        e.bias);
   }
 
   Moments<W> moments;
@@ -89,7 +90,10 @@ struct NormGradRow : NormOperands<T, true> {
   NormGradRow(const op::NormGrad& norm, Views views)
       : NormOperands<T, true>(norm, views[0], views[norm.outputs().count + 1],
                               views[norm.outputs().count]) {
-    if (norm.has_gain) this->gain = views.back().as<T>();
+    if (norm.has_gain) this->gain = views[norm.outputs().count + 2].as<T>();
+    if (!norm.adds) return;
+    this->bias = views.back().as<T>();
+    this->bias_stride = views.back().stride(0);
   }
 
   template <class Row>

@@ -23,10 +23,14 @@ struct RowOperands {
   RowOperands(const View& out, const View& x, const View& error) : out(out), x(x), error(error) {}
   RowOperands(const View& out, const View& x) : RowOperands(out, x, x) {}
 
+  TROUPE_SHARED const T* bias_of(Index row) const { return bias + (row * bias_stride); }
+
   Rows<T> out, x, error;
   /// A value for each column. Null stands for ones, and for zeros.
   const T* gain = nullptr;
   const T* bias = nullptr;
+  /// Unless it is 0, each row has a bias of its own.
+  Index bias_stride = 0;
 };
 
 /// Only those that a body uses are loaded.
@@ -85,7 +89,7 @@ struct OnPlainRows {
   TROUPE_SHARED void operator()(const Team& team, Index number) const {
     body(PlainRow<typename Body::Stored, Team>{team, body.x.columns, body.out[number],
                                                body.x[number], body.error[number], body.gain,
-                                               body.bias},
+                                               body.bias_of(number)},
          number);
   }
 };

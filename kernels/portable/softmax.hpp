@@ -13,8 +13,7 @@ struct SoftmaxTotals {
 };
 
 template <class W, class Row>
-TROUPE_SHARED SoftmaxTotals<W> softmax_totals(const Row& row) {
-  const W peak = row.peak();
+TROUPE_SHARED SoftmaxTotals<W> softmax_totals(const Row& row, W peak) {
   return {peak,
           row.sums(Zeros<W>{}, [=](auto& sum, auto e) { sum[0] += exponential(e.x - peak); })[0]};
 }
@@ -26,7 +25,7 @@ struct SoftmaxRow : RowOperands<T, false> {
 
   template <class Row>
   TROUPE_SHARED void operator()(const Row& row, Index /*number*/) const {
-    const SoftmaxTotals<W> totals = softmax_totals<W>(row);
+    const SoftmaxTotals<W> totals = softmax_totals(row, row.peak());
     const W peak = totals.peak, last = log ? std::log(totals.sum) : 1 / totals.sum;
     if (log) return row.write([=](auto e) { return e.x - peak - last; });
     row.write([=](auto e) { return exponential(e.x - peak) * last; });
@@ -85,8 +84,10 @@ struct CrossEntropyRow : RowOperands<T, false> {
   template <class Row>
   TROUPE_SHARED void operator()(const Row& row, Index number) const {
     const Index label = labels[number];
-    const W chosen = label >= 0 && label < labels.limit ? widen(this->x[number][label]) : 0;
-    const SoftmaxTotals<W> totals = softmax_totals<W>(row);
+    const W chosen =
+        label >= 0 && label < labels.limit ? widen(this->x[number][label]) : least<W>();
+    // The gradient may overwrite the logits, so the sums must wait for that load.
+    const SoftmaxTotals<W> totals = softmax_totals(row, greater_of(row.peak(), chosen));
     const bool counted = counts(label);
     const W peak = totals.peak, scale = static_cast<W>(options.scale), factor = scale / totals.sum;
     if (row.leads()) loss[number] = counted ? std::log(totals.sum) - (chosen - peak) : 0;

@@ -61,6 +61,40 @@ struct Matmul {
   Outputs outputs() const { return {.count = 1, .read = beta != 0}; }
 };
 
+/// A product and an op next to it, which a recorded program has merged. It has one batch. Its views
+/// are the product's, with one more: the first if that is written, and otherwise the last.
+struct MergedMatmul {
+  enum class Kind : std::uint8_t {
+    /// Only the product.
+    none,
+    // These read a tensor like out.
+    adds,
+    /// out is the gradient of GELU at that tensor, with the product as the error.
+    gelu_grad,
+    // These write one.
+    /// The product's epilogue is GELU, whose input it keeps, in a tensor like out.
+    keeps_gelu_input,
+    /// The sums over k of a [m], or of b [n], in the type of out.
+    sums_a,
+    sums_b,
+  };
+  /// Its beta is 0.
+  Matmul product{};
+  Kind kind = Kind::none;
+
+  bool writes_another() const { return kind >= Kind::keeps_gelu_input; }
+  Outputs outputs() const { return {.count = writes_another() ? 2 : 1}; }
+
+  template <class T>
+  std::span<T> of_product(std::span<T> views) const {
+    return views.subspan(writes_another() ? 1 : 0, views.size() - (kind == Kind::none ? 0 : 1));
+  }
+  template <class T>
+  T& other(std::span<T> views) const {
+    return writes_another() ? views.front() : views.back();
+  }
+};
+
 enum class Reduction : std::uint8_t { sum, mean, norm, min, max };
 
 /// Contiguous values and/or positions, outer * inner of each, then in [outer, n, inner], which has
@@ -105,6 +139,8 @@ struct NormGrad {
   double epsilon = 0;
   bool centres = true;
   bool has_gain = false;
+  /// Then rows come last, which it adds to the gradient of the rows.
+  bool adds = false;
 
   Outputs outputs() const { return {.count = centres ? 3 : 2}; }
 };
@@ -263,11 +299,11 @@ struct DecideStep {
 
 namespace troupe::detail {
 
-using Op =
-    std::variant<op::Copy, op::Map, op::Matmul, op::Reduce, op::Softmax, op::SoftmaxGrad, op::Norm,
-                 op::NormGrad, op::Attention, op::AttentionGrad, op::Rotary, op::Cumsum,
-                 op::CrossEntropy, op::GatherRows, op::ScatterRows, op::OneHot, op::ExpandFrames,
-                 op::TopK, op::Arange, op::Random, op::Combine, op::LatchFailure, op::DecideStep>;
+using Op = std::variant<op::Copy, op::Map, op::Matmul, op::MergedMatmul, op::Reduce, op::Softmax,
+                        op::SoftmaxGrad, op::Norm, op::NormGrad, op::Attention, op::AttentionGrad,
+                        op::Rotary, op::Cumsum, op::CrossEntropy, op::GatherRows, op::ScatterRows,
+                        op::OneHot, op::ExpandFrames, op::TopK, op::Arange, op::Random, op::Combine,
+                        op::LatchFailure, op::DecideStep>;
 
 inline op::Outputs outputs_of(const Op& op) {
   return std::visit([](const auto& kind) { return kind.outputs(); }, op);

@@ -1,8 +1,9 @@
-// A product's bias and activation as element-wise ops, for when BLAS cannot do them itself.
+// What is merged into a product, as separate ops, for when BLAS cannot do it itself.
 #pragma once
 
 #include <array>
 #include <span>
+#include <vector>
 
 #include "kernels/formulas.hpp"
 #include "kernels/map_plan.hpp"
@@ -26,6 +27,33 @@ void for_each_epilogue_step(op::Epilogue epilogue, const View& out, const View* 
                                                    : Formulas::id<formula::Gelu>();
     run(kernels::plan_map({.formula = id, .type = out.type}, std::array{out, out}));
   }
+}
+
+/// Calls `run` with each op and its views.
+template <class Run>
+void for_each_merged_op(const op::MergedMatmul& merged, std::span<const View> views,
+                        const Run& run) {
+  using Kind = op::MergedMatmul::Kind;
+  using kernels::Formulas;
+  namespace formula = kernels::formula;
+  const std::span<const View> own = merged.of_product(views);
+  const View &out = own[0], &other = merged.other(views);
+  if (merged.kind == Kind::keeps_gelu_input) {
+    std::vector<View> plain(own.begin(), own.end());
+    plain[0] = other;
+    run(op::Matmul{merged.product.alpha, 0, merged.product.tf32}, plain);
+    return run(op::Map{.formula = Formulas::id<formula::Gelu>(), .type = out.type},
+               std::array{out, other});
+  }
+  run(merged.product, own);
+  if (merged.writes_another()) {
+    View terms = own[merged.kind == Kind::sums_a ? 1 : 2];
+    terms.layout = Layout::row_major({1, own[1].size(2), other.layout.count()});
+    return run(op::Reduce{}, std::array{other, terms});
+  }
+  const auto id =
+      merged.kind == Kind::adds ? Formulas::id<formula::Add>() : Formulas::id<formula::GeluGrad>();
+  run(op::Map{.formula = id, .type = out.type}, std::array{out, out, other});
 }
 
 }  // namespace troupe::detail

@@ -76,7 +76,7 @@ auto storage_of(const Slot& slot) { return std::pair(slot.binding, slot.buffer.i
 Ordering order_nodes(std::span<const Node> nodes) {
   Ordering result;
   std::unordered_map<BufferId, AccessLog> logs;
-  Frontier last{};
+  Frontier last{}, last_but_collectives{};
   Point last_collective;
   for (const Node& node : nodes) {
     // Tracks are the lanes, and a node's tick is its number plus one.
@@ -86,6 +86,8 @@ Ordering order_nodes(std::span<const Node> nodes) {
     }
     const bool is_collective = node.kind == Node::Kind::captured_collective;
     if (is_collective) hazards.push_back(last_collective);
+    for (int track = 0; node.waits_its_turn && track < NodeOrder::max_tracks; ++track)
+      hazards.push_back({static_cast<Lane>(track), last_but_collectives[track]});
     Frontier behind{};
     NodeOrder order;
     const auto follow = [&](Point point) {
@@ -103,6 +105,7 @@ Ordering order_nodes(std::span<const Node> nodes) {
 
     last[lane] = result.order.size() + 1;
     if (is_collective) last_collective = {lane, last[lane]};
+    if (!is_collective) last_but_collectives[lane] = last[lane];
     for (const Slot& slot : node.operands) {
       logs[slot.buffer.id].add(slot.range(), slot.access != Access::read, {lane, last[lane]});
     }

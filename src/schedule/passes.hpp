@@ -14,11 +14,20 @@ std::vector<std::vector<Piece>> cut_into_pieces(const Recording& recording,
 
 /// Whether a storage is a temporary that no op after this position uses.
 using IsDead = std::function<bool(BufferId, std::size_t position)>;
+/// Likewise, for ops before it.
+using IsUnborn = IsDead;
 
 /// Takes out the fills whose tensors an op overwrites before any reads them.
 void drop_dead_fills(std::vector<Node>& nodes);
 /// Moves a bias, an activation or an accumulation into the product before it.
 void merge_into_products(std::vector<Node>& nodes, const IsDead& is_dead);
+/// Moves a sum or GELU's work into a product of half types a little earlier, a sum into a norm's
+/// gradient, and a scale into a loss's gradient.
+void save_passes(std::vector<Node>& nodes, const IsDead& is_dead);
+/// Lets a loss write its gradient over logits that nothing else needs. It comes last, since it
+/// changes how long storages live.
+void overwrite_dead_logits(std::vector<std::vector<Piece>>& pieces, const IsDead& is_dead,
+                           const IsUnborn& is_unborn);
 void fuse_elementwise(std::vector<Node>& nodes, const IsDead& is_dead);
 
 /// For each track, how many nodes of the graph there are up to the last one that is meant.
@@ -30,7 +39,8 @@ struct Ordering {
   std::vector<Frontier> behind;
 };
 /// The edges are the hazards, less those that others imply. More are added only where there would
-/// be more branches than tracks, and to keep collectives in their order.
+/// be more branches than tracks, to keep collectives in their order, and for
+/// `Node::waits_its_turn`.
 Ordering order_nodes(std::span<const Node> nodes);
 
 /// Gives temporaries places in one worker's arena. Two share a place only if every use of one is

@@ -10,9 +10,12 @@ namespace troupe::detail {
 namespace {
 
 void merge_nodes(const Recording& recording, std::vector<std::vector<Piece>>& pieces) {
-  std::unordered_map<BufferId, std::size_t> last_use;
+  std::unordered_map<BufferId, std::size_t> first_use, last_use;
   for (const Node& node : recording.nodes) {
-    for (const Slot& slot : node.operands) last_use[slot.buffer.id] = node.position;
+    for (const Slot& slot : node.operands) {
+      first_use.emplace(slot.buffer.id, node.position);
+      last_use[slot.buffer.id] = node.position;
+    }
   }
   const IsDead is_dead = [&](BufferId id, std::size_t position) {
     return recording.temporaries.contains(id) && last_use[id] <= position;
@@ -20,10 +23,14 @@ void merge_nodes(const Recording& recording, std::vector<std::vector<Piece>>& pi
   for (std::vector<Piece>& own : pieces) {
     for (Piece& piece : own) {
       merge_into_products(piece.nodes, is_dead);
+      save_passes(piece.nodes, is_dead);
       fuse_elementwise(piece.nodes, is_dead);
     }
     std::erase_if(own, [](const Piece& piece) { return piece.nodes.empty(); });
   }
+  overwrite_dead_logits(pieces, is_dead, [&](BufferId id, std::size_t position) {
+    return recording.temporaries.contains(id) && first_use[id] >= position;
+  });
 }
 
 // A track's nodes finish in order, and so do the collectives.

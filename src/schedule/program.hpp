@@ -78,6 +78,8 @@ struct Node {
   std::vector<Slot> operands{};
   /// In the recording. For several ops in one node, the last one's.
   std::size_t position = 0;
+  /// It follows all earlier nodes but collectives, so that it can take over their memory.
+  bool waits_its_turn = false;
 };
 
 /// What a worker runs as one command: a graph, or one node between graphs.

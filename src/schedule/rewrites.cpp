@@ -4,6 +4,7 @@
 
 #include "kernels/formulas.hpp"
 #include "schedule/fusion.hpp"
+#include "schedule/overlap.hpp"
 #include "schedule/passes.hpp"
 #include "schedule/range_set.hpp"
 
@@ -12,16 +13,6 @@ namespace {
 
 using kernels::Formulas;
 namespace formula = kernels::formula;
-
-bool overlap(const Operand& a, const Operand& b) {
-  return a.buffer.id == b.buffer.id && a.range().overlaps(b.range());
-}
-
-// The same elements in the same order, under any shapes.
-bool same_run(const Operand& a, const Operand& b) {
-  return a.buffer.id == b.buffer.id && a.range() == b.range() && a.layout.contiguous() &&
-         b.layout.contiguous();
-}
 
 std::optional<Slot> as_bias(Slot slot, Index columns) {
   const int last = slot.layout.rank() - 1;
@@ -162,6 +153,8 @@ void fuse_elementwise(std::vector<Node>& nodes, const IsDead& is_dead) {
                                            .worker = nodes[first].worker,
                                            .fused = std::make_shared<const op::Fused>(kernel.fused),
                                            .position = position()});
+      node.waits_its_turn = std::ranges::any_of(std::span(nodes).subspan(first, fusion.size()),
+                                                &Node::waits_its_turn);
       for (const Operand& operand : kernel.operands) node.operands.push_back({operand});
     }
   }

@@ -28,8 +28,15 @@ cublasComputeType_t compute_type(DType type, bool tf32) {
   return type == DType::f32 && tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
 }
 
-cublasLtEpilogue_t epilogue_of(op::Epilogue activation, bool bias) {
-  switch (activation) {
+using MergedKind = op::MergedMatmul::Kind;
+
+cublasLtEpilogue_t epilogue_of(const op::MergedMatmul& merged, bool bias) {
+  if (merged.kind == MergedKind::gelu_grad) return CUBLASLT_EPILOGUE_DGELU;
+  if (merged.kind == MergedKind::keeps_gelu_input)
+    return bias ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX;
+  if (merged.kind == MergedKind::sums_a) return CUBLASLT_EPILOGUE_BGRADB;
+  if (merged.kind == MergedKind::sums_b) return CUBLASLT_EPILOGUE_BGRADA;
+  switch (merged.product.epilogue) {
     case op::Epilogue::relu:
       return bias ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_RELU;
     case op::Epilogue::gelu:
@@ -51,6 +58,24 @@ std::uint32_t alignment_of(const View& view) {
 template <class Set, class Object, class Attribute, class Value>
 void set(Set setter, const Object& object, Attribute attribute, Value value) {
   check(setter(object.get(), attribute, static_cast<const void*>(&value), sizeof(Value)));
+}
+
+// The operation holds the addresses of all but the three matrices.
+template <class Operation>
+void set_addresses(const Operation& operation, const op::MergedMatmul& merged,
+                   std::span<const View> all) {
+  const auto describe = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
+    set(cublasLtMatmulDescSetAttribute, operation, attribute, value);
+  };
+  const std::span<const View> views = merged.of_product(all);
+  const View& other = merged.other(all);
+  if (views.size() > 3) describe(CUBLASLT_MATMUL_DESC_BIAS_POINTER, views[3].data);
+  if (merged.kind >= MergedKind::sums_a) {
+    describe(CUBLASLT_MATMUL_DESC_BIAS_POINTER, other.data);
+  } else if (merged.kind >= MergedKind::gelu_grad) {
+    describe(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, other.data);
+    describe(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, std::int64_t{other.size(2)});
+  }
 }
 
 auto layout_of(const View& view) {
@@ -106,6 +131,11 @@ cublasHandle_t Blas::handle_at(int index) {
   return handles_[index].get();
 }
 
+// cuBLAS documents that its handle holds a cuBLASLt handle, and may be cast to one.
+cublasLtHandle_t Blas::light_handle_at(int index) {
+  return reinterpret_cast<cublasLtHandle_t>(handle_at(index));
+}
+
 cublasHandle_t Blas::bind(int handle, CudaQueue& stream) {
   cublasHandle_t bound = handle_at(handle);
   check(cublasSetStream(bound, stream.stream()));
@@ -115,12 +145,13 @@ cublasHandle_t Blas::bind(int handle, CudaQueue& stream) {
   return bound;
 }
 
-Blas::Plan Blas::make_plan(cublasLtHandle_t handle, const op::Matmul& matmul,
-                           std::span<const View> views) const {
+Blas::Plan Blas::make_plan(cublasLtHandle_t handle, const op::MergedMatmul& merged,
+                           std::span<const View> all) const {
+  const std::span<const View> views = merged.of_product(all);
   const DType type = views[1].type;
   const bool bias = views.size() > 3;
   cublasLtMatmulDesc_t operation = nullptr;
-  check(cublasLtMatmulDescCreate(&operation, compute_type(type, matmul.tf32),
+  check(cublasLtMatmulDescCreate(&operation, compute_type(type, merged.product.tf32),
                                  type == DType::f64 ? CUDA_R_64F : CUDA_R_32F));
   Plan plan;
   plan.operation.reset(operation);
@@ -133,8 +164,8 @@ Blas::Plan Blas::make_plan(cublasLtHandle_t handle, const op::Matmul& matmul,
   describe(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, sm_target_);
   describe(CUBLASLT_MATMUL_DESC_TRANSA, operation_of(views[2]));
   describe(CUBLASLT_MATMUL_DESC_TRANSB, operation_of(views[1]));
-  describe(CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue_of(matmul.epilogue, bias));
-  if (bias) describe(CUBLASLT_MATMUL_DESC_BIAS_POINTER, views[3].data);
+  describe(CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue_of(merged, bias));
+  set_addresses(plan.operation, merged, all);
 
   std::array<cublasLtMatmulHeuristicResult_t, tuning_candidates> candidates{};
   int found = 0;
@@ -144,8 +175,8 @@ Blas::Plan Blas::make_plan(cublasLtHandle_t handle, const op::Matmul& matmul,
   if (status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_INVALID_VALUE) check(status);
   if (status != CUBLAS_STATUS_SUCCESS || found == 0) return plan;
 
-  const auto& best = candidates[fastest_of(found, views, [&](int candidate, const Trial& trial) {
-    return multiply(handle, plan, candidates[candidate].algo, matmul, trial.views, trial.workspace,
+  const auto& best = candidates[fastest_of(found, all, [&](int candidate, const Trial& trial) {
+    return multiply(handle, plan, candidates[candidate].algo, merged, trial.views, trial.workspace,
                     trial.stream) == CUBLAS_STATUS_SUCCESS;
   })];
   plan.algorithm = best.algo;
@@ -154,34 +185,38 @@ Blas::Plan Blas::make_plan(cublasLtHandle_t handle, const op::Matmul& matmul,
 }
 
 cublasStatus_t Blas::multiply(cublasLtHandle_t handle, const Plan& plan,
-                              const cublasLtMatmulAlgo_t& algorithm, const op::Matmul& matmul,
-                              std::span<const View> views, std::span<std::byte> workspace,
+                              const cublasLtMatmulAlgo_t& algorithm, const op::MergedMatmul& merged,
+                              std::span<const View> all, std::span<std::byte> workspace,
                               cudaStream_t stream) {
-  if (views.size() > 3) {
-    set(cublasLtMatmulDescSetAttribute, plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
-        views[3].data);
-  }
+  set_addresses(plan.operation, merged, all);
+  const std::span<const View> views = merged.of_product(all);
+  const bool adds = merged.kind == MergedKind::adds;
+  const View& added = adds ? all.back() : views[0];
+  const double of_product = merged.product.alpha, of_added = adds ? 1 : merged.product.beta;
   const auto call = [&]<class Scale>(Scale alpha, Scale beta) {
     return cublasLtMatmul(handle, plan.operation.get(), &alpha, views[2].data, plan.b.get(),
-                          views[1].data, plan.a.get(), &beta, views[0].data, plan.out.get(),
+                          views[1].data, plan.a.get(), &beta, added.data, plan.out.get(),
                           views[0].data, plan.out.get(), &algorithm, workspace.data(),
                           workspace.size(), stream);
   };
   return views[1].type == DType::f64
-             ? call(matmul.alpha, matmul.beta)
-             : call(static_cast<float>(matmul.alpha), static_cast<float>(matmul.beta));
+             ? call(of_product, of_added)
+             : call(static_cast<float>(of_product), static_cast<float>(of_added));
 }
 
-Blas::Plan& Blas::plan_for(cublasLtHandle_t handle, const op::Matmul& matmul,
-                           std::span<const View> views) {
+Blas::Plan& Blas::plan_for(cublasLtHandle_t handle, const op::MergedMatmul& merged,
+                           std::span<const View> all) {
+  const std::span<const View> views = merged.of_product(all);
+  const op::Matmul& matmul = merged.product;
   Key key{views[0].size(0),
           views[0].size(1),
           views[0].size(2),
           views[1].size(2),
           static_cast<Index>(matmul.tf32),
           static_cast<Index>(matmul.epilogue),
+          static_cast<Index>(merged.kind),
           std::ssize(views)};
-  auto* field = key.begin() + 7;
+  auto* field = key.begin() + 8;
   for (const View& view : views.first(3)) {
     const BlasMatrix matrix = blas_matrix(view.layout);
     for (const Index value : {static_cast<Index>(view.type), static_cast<Index>(matrix.transposed),
@@ -192,30 +227,32 @@ Blas::Plan& Blas::plan_for(cublasLtHandle_t handle, const op::Matmul& matmul,
 
   return plans_.find_or_insert(key, [&] {
     const SynchronizingCall may_wait;
-    Plan plan = make_plan(handle, matmul, views);
+    Plan plan = make_plan(handle, merged, all);
     plan.id = ++plans_made_;
     return plan;
   });
 }
 
-bool Blas::try_matmul(cublasLtHandle_t handle, CudaQueue& stream, const op::Matmul& matmul,
-                      std::span<const View> views) {
+bool Blas::try_matmul(cublasLtHandle_t handle, CudaQueue& stream, const op::MergedMatmul& merged,
+                      std::span<const View> all) {
+  const std::span<const View> views = merged.of_product(all);
+  const op::Matmul& matmul = merged.product;
   const bool bias = views.size() > 3;
   // cuBLASLt's GELU is only as exact as f32.
   if (matmul.epilogue == op::Epilogue::gelu && views[0].type == DType::f64) return false;
   // There is no way to tell the heuristics that a bias is not aligned.
   if (bias && reinterpret_cast<std::uintptr_t>(views[3].data) % 16 != 0) return false;
-  Plan& plan = plan_for(handle, matmul, views);
+  Plan& plan = plan_for(handle, merged, all);
   if (!plan.algorithm) return false;
   // Capturing a plan does not load its kernel.
   const SynchronizingCall first_launch(!stream.in_graph() && !std::exchange(plan.launched, true));
   const std::span workspace(stream.workspace(plan.workspace_bytes), plan.workspace_bytes);
   const auto call = [&, &algorithm = *plan.algorithm](cudaStream_t on) {
-    check(multiply(handle, plan, algorithm, matmul, views, workspace, on));
+    check(multiply(handle, plan, algorithm, merged, all, workspace, on));
   };
   const double work =
       static_cast<double>(views[0].layout.count()) * static_cast<double>(views[1].size(2));
-  if (!replay_ || stream.in_graph() || work > largest_replayed) {
+  if (!replay_ || stream.in_graph() || merged.kind != MergedKind::none || work > largest_replayed) {
     call(stream.stream());
     return true;
   }
@@ -227,16 +264,24 @@ bool Blas::try_matmul(cublasLtHandle_t handle, CudaQueue& stream, const op::Matm
   return true;
 }
 
+bool Blas::try_merged(int handle, CudaQueue& stream, const op::MergedMatmul& merged,
+                      std::span<const View> views) {
+  const LibraryCall in_blas;
+  // The heuristics are told only of the alignment of out, and epilogues want whole packs.
+  const View& out = merged.of_product(views)[0];
+  return alignment_of(merged.other(views)) >= std::max(alignment_of(out), 16U) &&
+         out.size(2) % 8 == 0 && try_matmul(light_handle_at(handle), stream, merged, views);
+}
+
 void Blas::matmul(int handle, CudaQueue& stream, const op::Matmul& matmul,
                   std::span<const View> views) {
   const LibraryCall in_blas;
-  // cuBLAS documents that its handle holds a cuBLASLt handle, and may be cast to one.
-  auto* light = reinterpret_cast<cublasLtHandle_t>(handle_at(handle));
-  if (try_matmul(light, stream, matmul, views)) return;
+  cublasLtHandle_t light = light_handle_at(handle);
+  if (try_matmul(light, stream, {matmul}, views)) return;
 
   op::Matmul plain = matmul;
   plain.epilogue = op::Epilogue::none;
-  if (!try_matmul(light, stream, plain, views.first(3))) {
+  if (!try_matmul(light, stream, {plain}, views.first(3))) {
     throw Error(ErrorCode::device, "cuBLASLt has no algorithm for these sizes and types");
   }
   for_each_epilogue_step(matmul.epilogue, views[0], views.size() > 3 ? &views[3] : nullptr,

@@ -22,6 +22,9 @@ class Blas {
   /// The handle, bound to the stream and its workspace, with cuBLAS's default modes.
   cublasHandle_t bind(int handle, CudaQueue& stream);
   void matmul(int handle, CudaQueue& stream, const op::Matmul& matmul, std::span<const View> views);
+  /// False if cuBLASLt cannot do it in one call.
+  bool try_merged(int handle, CudaQueue& stream, const op::MergedMatmul& merged,
+                  std::span<const View> views);
 
  private:
   using MatrixLayout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
@@ -35,19 +38,21 @@ class Blas {
     std::uint64_t id = 0;
     bool launched = false;
   };
-  using Key = std::array<Index, 22>;
+  using Key = std::array<Index, 23>;
   static constexpr std::size_t max_plans = 1024;
 
   cublasHandle_t handle_at(int index);
-  Plan& plan_for(cublasLtHandle_t handle, const op::Matmul& matmul, std::span<const View> views);
-  Plan make_plan(cublasLtHandle_t handle, const op::Matmul& matmul,
+  cublasLtHandle_t light_handle_at(int index);
+  Plan& plan_for(cublasLtHandle_t handle, const op::MergedMatmul& merged,
+                 std::span<const View> views);
+  Plan make_plan(cublasLtHandle_t handle, const op::MergedMatmul& merged,
                  std::span<const View> views) const;
   static cublasStatus_t multiply(cublasLtHandle_t handle, const Plan& plan,
-                                 const cublasLtMatmulAlgo_t& algorithm, const op::Matmul& matmul,
-                                 std::span<const View> views, std::span<std::byte> workspace,
-                                 cudaStream_t stream);
+                                 const cublasLtMatmulAlgo_t& algorithm,
+                                 const op::MergedMatmul& merged, std::span<const View> views,
+                                 std::span<std::byte> workspace, cudaStream_t stream);
   /// False if cuBLASLt has no algorithm for this.
-  bool try_matmul(cublasLtHandle_t handle, CudaQueue& stream, const op::Matmul& matmul,
+  bool try_matmul(cublasLtHandle_t handle, CudaQueue& stream, const op::MergedMatmul& merged,
                   std::span<const View> views);
 
   bool tune_;

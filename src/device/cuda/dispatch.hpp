@@ -5,6 +5,7 @@
 
 #include "device/cuda/blas.hpp"
 #include "device/cuda/cudnn.hpp"
+#include "device/epilogue.hpp"
 #include "kernels/formulas.hpp"
 
 namespace troupe::detail {
@@ -51,6 +52,13 @@ struct CudaDispatch {
   void operator()(const op::Matmul& matmul) const {
     if (!has_tensor_cores || !try_thin_product(queue, matmul, views))
       blas.matmul(options.blas_handle, queue, matmul, views);
+  }
+
+  void operator()(const op::MergedMatmul& merged) const {
+    if (blas.try_merged(options.blas_handle, queue, merged, views)) return;
+    for_each_merged_op(merged, views, [&](const auto& part, std::span<const View> own) {
+      CudaDispatch{queue, own, options, blas, cudnn, has_tensor_cores}(part);
+    });
   }
 
   void operator()(const op::Combine& combine) const {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "device/epilogue.hpp"
 #include "kernels/portable/portable.hpp"
 
 namespace troupe::detail {
@@ -90,6 +91,10 @@ void run_on_host(const Op& op, std::span<const View> views, Flag* flag) {
           reduce_on_host(kind, views);
         } else if constexpr (std::is_same_v<Kind, op::Matmul>) {
           matmul_on_host(kind, views);
+        } else if constexpr (std::is_same_v<Kind, op::MergedMatmul>) {
+          for_each_merged_op(kind, views, [&](const Op& part, std::span<const View> own) {
+            run_on_host(part, own, flag);
+          });
         } else if constexpr (std::is_same_v<Kind, op::TopK>) {
           top_k_on_host(kernels::TopKRows(views));
         } else {
