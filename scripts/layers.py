@@ -15,6 +15,7 @@ LAYERS = [
     "src/api/programs/",
     "src/api/groups/",
     "src/api/ops/",
+    "src/api/grad/",
     "src/api/send/",
     "include/troupe/",
     "src/actors/",
@@ -34,9 +35,12 @@ ON_THE_PUBLIC_API = ["src/train/", "src/serve/", "src/pipeline/", "src/io/", "ex
 # The library's own uses may also have these, which know nothing of troupe.
 UTILITIES = [f"src/core/{name}.hpp" for name in ("lru_cache", "prefetch", "start_thread", "warning")]
 # And the few calls that are not public.
-UTILITIES += ["src/api/internal.hpp"]
-# `device_info --check` measures with the benchmarks' code.
-SHARED_WITH_EXAMPLES = ["bench/collective_case.hpp", "bench/raw_nccl.hpp"]
+UTILITIES += ["src/api/internal.hpp", "src/api/grad/pullback.hpp"]
+# `device_info --check` measures with the benchmarks' code, and they time the example's GPT.
+SHARED = {
+    "examples/": ["bench/collective_case.hpp", "bench/raw_nccl.hpp"],
+    "bench/": ["examples/gpt.hpp"],
+}
 # The only places in the library that may include another library's headers.
 OWNERS = {
     r"caf/|concurrentqueue/": ("src/actors/",),
@@ -63,7 +67,7 @@ def may_include(layer: str, target: str) -> bool:
     other = layer_of(target)
     if layer in ON_THE_PUBLIC_API:
         is_utility = layer.startswith("src/") and target in UTILITIES
-        is_shared = layer == "examples/" and target in SHARED_WITH_EXAMPLES
+        is_shared = target in SHARED.get(layer, [])
         return other == layer or target.startswith("include/") or is_utility or is_shared
     return other in LAYERS[LAYERS.index(layer) :]
 

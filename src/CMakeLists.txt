@@ -31,7 +31,7 @@ if(TROUPE_HAS_CUDA)
     ${NCCL_INCLUDE_DIR} ${CMAKE_CURRENT_BINARY_DIR}/generated)
   target_link_libraries(troupe_objects PUBLIC
     CUDA::cudart CUDA::cublas CUDA::cublasLt CUDA::nvrtc ${NCCL_LIBRARY} ${CMAKE_DL_LIBS})
-if(TROUPE_HAS_CUDNN)
+  if(TROUPE_HAS_CUDNN)
     target_sources(troupe_objects PRIVATE device/cuda/cudnn/plan.cpp)
     target_link_libraries(troupe_objects PUBLIC troupe_cudnn)
   else()

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <variant>
 #include <vector>
 
@@ -24,7 +25,7 @@ struct DataParallelOptions {
   DType compute = DType::f32;
   /// Scales the mean gradient down to this Euclidean norm, if it is longer.
   std::optional<double> clip_norm{};
-  /// Gradients are reduced in buckets of at least this size, from the last parameter to the first.
+  /// Gradients are reduced in buckets of at least this size, each of adjacent parameters.
   std::size_t bucket_bytes = std::size_t{8} << 20;
   /// Records the step once for each shape of batch. The model is then called only to record, so
   /// turn this off if it waits for results, or sends other ops from step to step.
@@ -69,11 +70,21 @@ class Replica {
 /// use it, and every process of the group makes the same calls.
 class DataParallel {
  public:
-  /// The forward and backward pass on a shard that is not empty. Returns losses, which are summed.
+  /// The forward and a hand-written backward pass, on a shard that is not empty. Returns losses,
+  /// which are summed.
   using Model = std::function<Tensor(const Replica& replica, const Tensors& shard)>;
 
   DataParallel(const Group& group, const std::vector<Parameter>& parameters, Model model,
                const DataParallelOptions& options = {});
+  /// For a model that is only a forward pass: `Losses(const Weights&, const Tensors& shard)`.
+  /// troupe differentiates it. With several workers, the first step finds the order in which the
+  /// gradients get ready. Across processes, it blocks until they have agreed on that.
+  template <class Forward>
+    requires(!std::is_convertible_v<Forward, Model> &&
+             std::is_invocable_r_v<Losses, Forward&, const Weights&, const Tensors&>)
+  DataParallel(const Group& group, const std::vector<Parameter>& parameters, Forward forward,
+               const DataParallelOptions& options = {})
+      : DataParallel(ForwardModel(std::move(forward)), group, parameters, options) {}
   DataParallel(DataParallel&& other) noexcept;
   DataParallel& operator=(DataParallel&& other) noexcept;
   ~DataParallel();
@@ -90,6 +101,8 @@ class DataParallel {
   /// The master weights on this process's first worker, or on another of its members. They are
   /// views, which later steps change. Do not write them: use `restore`.
   Tensors weights(std::size_t member = 0) const;
+  /// What the model sees there: the weights in the compute type, and the buffers.
+  Weights named_weights(std::size_t member = 0) const;
   /// On this process's first worker. It is such a view too.
   const Tensor& buffer(std::string_view name) const;
   /// The mean loss of an item, over the steps that have counted since the last call. NaN if there
@@ -108,6 +121,9 @@ class DataParallel {
   void restore(const NamedArrays& state);
 
  private:
+  using ForwardModel = std::function<Losses(const Weights&, const Tensors&)>;
+  DataParallel(ForwardModel model, const Group& group, const std::vector<Parameter>& parameters,
+               const DataParallelOptions& options);
   detail::Trainer& trainer() const;
 
   std::unique_ptr<detail::Trainer> trainer_;

@@ -14,7 +14,6 @@
 namespace troupe {
 
 using Metadata = std::map<std::string, std::string>;
-using NamedTensors = std::map<std::string, Tensor>;
 
 /// A cheap, thread-safe handle. It keeps the file open, so a later save does not disturb it.
 class SafetensorsFile {

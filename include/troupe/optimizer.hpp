@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -10,6 +11,7 @@
 #include <vector>
 
 #include <troupe/ops/elementwise.hpp>
+#include <troupe/weights.hpp>
 #include <troupe/worker.hpp>
 
 namespace troupe {
@@ -88,6 +90,12 @@ class Optimizer {
   const Tensor& buffer(std::string_view name) const;
   /// The master weights, in the parameters' order. They are views, which later steps change.
   Tensors weights() const;
+  /// All that `weight` and `buffer` give.
+  Weights named_weights() const;
+
+  /// Calls `forward`, and adds the gradients of the sum of what it returns to those here. Returns
+  /// that sum.
+  Tensor backward(const std::function<Tensor(const Weights&)>& forward);
 
   /// It can be recorded. `rate` is a number, or an f32 scalar, which may be a program's parameter.
   void step(const Value& rate);

@@ -15,6 +15,7 @@ namespace troupe {
 namespace detail {
 class ArenaState;
 class ProgramState;
+class Recordings;
 }  // namespace detail
 
 /// Memory for programs' temporaries. A cheap, thread-safe handle. Programs that share one need only
@@ -72,5 +73,21 @@ Program record(const Tensors& parameters, const std::function<void()>& function,
 inline Program record(const std::function<void()>& function, const RecordOptions& options = {}) {
   return record({}, function, options);
 }
+
+/// A function that is recorded once for each form of its arguments, and replayed after that. So it
+/// must send the same ops whenever their shapes, strides, types and workers are the same. A cheap,
+/// thread-safe handle. It keeps the 256 recordings that were used last, which share one arena.
+class RecordedFunction {
+ public:
+  explicit RecordedFunction(std::function<Tensors(const Tensors&)> function,
+                            const RecordOptions& options = {});
+
+  /// The results are new tensors, which later calls leave alone. Inside `record` or
+  /// `value_and_grad`, it simply calls the function.
+  Tensors operator()(const Tensors& arguments) const;
+
+ private:
+  std::shared_ptr<detail::Recordings> recordings_;
+};
 
 }  // namespace troupe

@@ -4,6 +4,7 @@
 #include <troupe/collectives.hpp>
 #include <troupe/data_parallel.hpp>
 #include <troupe/files.hpp>
+#include <troupe/grad.hpp>
 #include <troupe/interop.hpp>
 #include <troupe/launch.hpp>
 #include <troupe/loader.hpp>
@@ -25,4 +26,5 @@
 #include <troupe/stream.hpp>
 #include <troupe/tensor.hpp>
 #include <troupe/trace.hpp>
+#include <troupe/weights.hpp>
 #include <troupe/worker.hpp>

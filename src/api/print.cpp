@@ -6,6 +6,7 @@
 #include <troupe/ops/views.hpp>
 
 #include "api/send/call.hpp"
+#include "api/send/observer.hpp"
 
 namespace troupe {
 namespace {
@@ -27,6 +28,7 @@ void copy_ends(const Call& call, const Tensor& to, const Tensor& from, int axis)
 }
 
 std::vector<std::string> words_for(const Tensor& tensor, const Shape& shown) {
+  const detail::TracingPause pause;
   const Call call("to_string", {&tensor});
   const DType type = tensor.dtype();
   const Tensor ends = call.make(shown, is_floating(type) ? DType::f64 : DType::i64);

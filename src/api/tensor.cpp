@@ -4,6 +4,7 @@
 
 #include "actors/commands/tasks.hpp"
 #include "api/send/call.hpp"
+#include "api/send/observer.hpp"
 
 namespace troupe {
 
@@ -65,6 +66,7 @@ void Tensor::make_room_on_host(const std::function<void()>& allocate) const {
 }
 
 std::shared_ptr<detail::Signal> Tensor::send_download(void* to, std::shared_ptr<void> owner) const {
+  const detail::TracingPause pause;
   const Call call("download", {this});
   const Tensor source = call.input(*this, shape(), Call::Form::contiguous);
   const std::size_t held = owner ? call.bytes_of(shape(), dtype()) : 0;

@@ -1,6 +1,8 @@
 // Cutting the gradient into buckets, and counting down their parameters.
 #include "train/buckets.hpp"
 
+#include <algorithm>
+
 #include <troupe/ops/views.hpp>
 
 namespace troupe::detail {
@@ -19,10 +21,19 @@ Buckets::Buckets(const FlatLayout& layout, std::size_t least_bytes)
     ++open.parameters;
   }
   buckets_.push_back({0, open.end, open.parameters});
+  while (order_.size() < count()) order_.push_back(order_.size());
 }
 
-Tensor Buckets::view(std::size_t bucket, const Tensor& flat) const {
-  return slice(flat, 0, buckets_[bucket].begin, buckets_[bucket].end);
+bool Buckets::sort_by(std::span<const std::int64_t> keys) {
+  const auto key = [&](std::size_t bucket) { return keys[bucket]; };
+  if (std::ranges::is_sorted(order_, {}, key)) return false;
+  std::ranges::stable_sort(order_, {}, key);
+  return true;
+}
+
+Tensor Buckets::view(std::size_t turn, const Tensor& flat) const {
+  const Bucket& bucket = buckets_[order_[turn]];
+  return slice(flat, 0, bucket.begin, bucket.end);
 }
 
 Buckets::Progress::Progress(const Buckets& buckets)
@@ -34,7 +45,7 @@ void Buckets::Progress::set_ready(std::size_t parameter) {
   const std::optional<std::size_t> bucket = buckets_->bucket_of_[parameter];
   if (bucket && !ready_[parameter]) --missing_[*bucket];
   ready_[parameter] = true;
-  while (complete_ + 1 < missing_.size() && missing_[complete_] == 0) ++complete_;
+  while (complete_ + 1 < missing_.size() && missing_[buckets_->order_[complete_]] == 0) ++complete_;
 }
 
 }  // namespace troupe::detail

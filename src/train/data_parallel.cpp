@@ -2,9 +2,20 @@
 #include <troupe/troupe.hpp>
 
 #include "train/saved_state.hpp"
+#include "train/traced_pass.hpp"
 #include "train/trainer.hpp"
 
 namespace troupe {
+namespace {
+
+const detail::ModelState& copy_of(const detail::Trainer& trainer, std::size_t member) {
+  const std::size_t members = trainer.copies.size();
+  detail::require_of("weights", member < members,
+                     "there is no member {} in this process; use 0 to {}", member, members - 1);
+  return trainer.copies[member];
+}
+
+}  // namespace
 
 const Worker& Replica::worker() const { return trainer_->copies[member_].worker; }
 
@@ -37,6 +48,10 @@ void Replica::set_count(const Value& items) const { trainer_->set_count(member_,
 DataParallel::DataParallel(const Group& group, const std::vector<Parameter>& parameters,
                            Model model, const DataParallelOptions& options)
     : trainer_(std::make_unique<detail::Trainer>(group, parameters, std::move(model), options)) {}
+DataParallel::DataParallel(ForwardModel model, const Group& group,
+                           const std::vector<Parameter>& parameters,
+                           const DataParallelOptions& options)
+    : trainer_(std::make_unique<detail::Trainer>(group, parameters, std::move(model), options)) {}
 DataParallel::DataParallel(DataParallel&& other) noexcept = default;
 DataParallel& DataParallel::operator=(DataParallel&& other) noexcept = default;
 DataParallel::~DataParallel() = default;
@@ -51,10 +66,11 @@ void DataParallel::accumulate(const Batch& batch) { trainer().run(batch, std::nu
 void DataParallel::step(const Batch& batch, double rate) { trainer().run(batch, rate); }
 
 Tensors DataParallel::weights(std::size_t member) const {
-  const std::size_t members = trainer().copies.size();
-  detail::require_of("weights", member < members,
-                     "there is no member {} in this process; use 0 to {}", member, members - 1);
-  return trainer_->copies[member].master_views();
+  return copy_of(trainer(), member).master_views();
+}
+
+Weights DataParallel::named_weights(std::size_t member) const {
+  return detail::name_tensors({&copy_of(trainer(), member), 1});
 }
 
 const Tensor& DataParallel::buffer(std::string_view name) const {

@@ -5,6 +5,7 @@
 
 #include "train/saved_state.hpp"
 #include "train/skip_warnings.hpp"
+#include "train/traced_pass.hpp"
 #include "train/update.hpp"
 
 namespace troupe {
@@ -112,6 +113,16 @@ const Tensor& Optimizer::buffer(std::string_view name) const {
 }
 
 Tensors Optimizer::weights() const { return own().masters; }
+
+Weights Optimizer::named_weights() const { return name_tensors(own().parts); }
+
+Tensor Optimizer::backward(const std::function<Tensor(const Weights&)>& forward) {
+  detail::require_of("Optimizer", forward != nullptr, "the function is empty");
+  detail::TracedPass pass(own().parts, forward);
+  Tensor total = sum(pass.result());
+  pass.backward(/*adds=*/true);
+  return total;
+}
 
 void Optimizer::step(const Value& rate) {
   const std::vector<ModelState>& parts = own().parts;

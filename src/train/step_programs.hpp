@@ -26,6 +26,10 @@ class StepPrograms {
            const std::function<void(const Batch&)>& send);
   /// Lets go of the room for inputs, which may have grown too large to be allocated.
   void release_inputs() { rooms_.clear(); }
+  void forget_all() {
+    while (recorded_.size() != 0) recorded_.evict([](const Recorded& /*old*/) {});
+    ops_ = 0;
+  }
 
  private:
   struct Recorded {

@@ -6,6 +6,7 @@
 #include <troupe/troupe.hpp>
 
 #include "api/internal.hpp"
+#include "train/traced_pass.hpp"
 #include "train/update.hpp"
 
 namespace troupe::detail {
@@ -36,7 +37,7 @@ Tensor items_of(const ModelState& copy) { return select(copy.gradient, 0, 1); }
 
 }  // namespace
 
-Trainer::Trainer(Group members, const std::vector<Parameter>& parameters, DataParallel::Model model,
+Trainer::Trainer(Group members, const std::vector<Parameter>& parameters, Model model,
                  const DataParallelOptions& options)
     : group(std::move(members)),
       layout(layout_for(parameters, options)),
@@ -46,7 +47,10 @@ Trainer::Trainer(Group members, const std::vector<Parameter>& parameters, DataPa
       model_(std::move(model)),
       records_(options.record),
       buckets_(*layout, options.bucket_bytes) {
-  require_of(trainer_name, model_ != nullptr, "the model is empty");
+  require_of(trainer_name, std::visit([](const auto& each) { return each != nullptr; }, model_),
+             "the model is empty");
+  if (std::holds_alternative<Forward>(model_) && group.size() > 1 && buckets_.count() > 1)
+    ready_after_.resize(buckets_.count());
   copies[0].initialise(parameters, options.buffers);
   broadcast_state();
 }
@@ -159,27 +163,72 @@ void Trainer::broadcast_buffers() const {
   }
 }
 
-void Trainer::send_shard(std::size_t member, const Tensors& shard) {
+void Trainer::write_loss(std::size_t member, const Tensor& losses) const {
   const ModelState& copy = copies[member];
-  const std::int64_t rows = shard[0].size(0);
-  if (rows == 0 || !records_) fill_(copy.gradient, 0);
-  if (rows != 0) {
-    fill_(items_of(copy), rows);
-    const Tensor losses = model_(Replica(*this, member), shard);
-    require_of(trainer_name, losses.defined() && losses.worker() == copy.worker,
-               "the model must return its losses, on its replica's worker");
-    for (std::size_t i = 0; i < layout->parameters.size(); ++i) {
-      const FlatLayout::Entry& entry = layout->parameters[i];
-      require_of(trainer_name, passes_[member].asked_for[i] || entry.treatment.frozen,
-                 "the model has not written the gradient of {}; fill it with 0 if it has none, or "
-                 "freeze it",
-                 entry.name);
-    }
-    sum(losses.dtype() == DType::f32 ? losses : cast(losses, DType::f32), into(loss_of(copy)));
-  }
+  require_of(trainer_name, losses.defined() && losses.worker() == copy.worker,
+             "the model must return its losses, on its replica's worker");
+  sum(losses.dtype() == DType::f32 ? losses : cast(losses, DType::f32), into(loss_of(copy)));
   // So an earlier failure reaches a process that has not kept it, such as one whose model threw.
   if (std::ssize(copies) < group.size()) add_(loss_of(copy), copy.latch);
+}
+
+void Trainer::send_by_hand(std::size_t member, const Tensors& shard) {
+  if (!records_) fill_(copies[member].gradient, 0);
+  set_count(member, shard[0].size(0));
+  write_loss(member, std::get<DataParallel::Model>(model_)(Replica(*this, member), shard));
+  for (std::size_t i = 0; i < layout->parameters.size(); ++i) {
+    const FlatLayout::Entry& entry = layout->parameters[i];
+    require_of(trainer_name, passes_[member].asked_for[i] || entry.treatment.frozen,
+               "the model has not written the gradient of {}; fill it with 0 if it has none, or "
+               "freeze it",
+               entry.name);
+  }
+}
+
+void Trainer::send_traced(std::size_t member, const Tensors& shard) {
+  std::optional<Value> count;
+  TracedPass pass({&copies[member], 1}, [&](const Weights& weights) {
+    Losses losses = std::get<Forward>(model_)(weights, shard);
+    count = losses.count;
+    return std::move(losses.values);
+  });
+  require_of(trainer_name, count || pass.result().rank() != 0,
+             "the model returns one number, so the mean over all shards is unknown; return a loss "
+             "for each item, or {{their sum, their count}}");
+  set_count(member, count.value_or(pass.result().count()));
+  write_loss(member, pass.result());
+  std::int64_t ready = 0;
+  pass.backward(/*adds=*/false, [&](std::size_t parameter) {
+    if (!ready_after_.empty()) ready_after_[buckets_.bucket_of(parameter)] = ++ready;
+    note_ready(member, parameter);
+  });
+}
+
+void Trainer::send_shard(std::size_t member, const Tensors& shard) {
+  const ModelState& copy = copies[member];
+  if (shard[0].size(0) == 0) {
+    fill_(copy.gradient, 0);
+    if (std::ssize(copies) < group.size()) copy_(loss_of(copy), copy.latch);
+  } else {
+    std::holds_alternative<Forward>(model_) ? send_traced(member, shard)
+                                            : send_by_hand(member, shard);
+  }
   finish_buckets(member, buckets_.count());
+}
+
+// A process whose shards were empty has seen no backward pass.
+void Trainer::learn_order() {
+  if (ready_after_.empty() || is_recording()) return;
+  std::vector<std::int64_t> agreed = std::exchange(ready_after_, {});
+  if (std::ssize(copies) < group.size()) {
+    Tensors each;
+    for (const ModelState& copy : copies)
+      each.push_back(copy.worker.upload(agreed, {std::ssize(agreed)}));
+    group.all_reduce(each, ReduceOp::max);
+    agreed = each[0].download<std::int64_t>().get();
+  }
+  if (std::ranges::max(agreed) == 0) ready_after_ = agreed;
+  if (buckets_.sort_by(agreed)) programs_.forget_all();
 }
 
 void Trainer::send_pass(const Batch& batch, bool updates) {
@@ -234,8 +283,10 @@ void Trainer::run(const Batch& batch, std::optional<double> rate) {
   } catch (...) {
     in_pass_ = false;
     if (is_recording()) throw;
-    if (rate && std::ssize(copies) < group.size())
+    if (rate && std::ssize(copies) < group.size()) {
       fail_in_other_processes(std::current_exception());
+      learn_order();
+    }
     for (const ModelState& copy : copies) {
       if (!has_accumulated) copy.put_buffers_back();
     }
@@ -243,7 +294,9 @@ void Trainer::run(const Batch& batch, std::optional<double> rate) {
   }
   in_pass_ = false;
   has_accumulated = !rate;
-  if (rate) warnings.note_step();
+  if (!rate) return;
+  warnings.note_step();
+  learn_order();
 }
 
 }  // namespace troupe::detail

@@ -11,7 +11,10 @@ namespace troupe::detail {
 
 class Trainer {
  public:
-  Trainer(Group group, const std::vector<Parameter>& parameters, DataParallel::Model model,
+  using Forward = std::function<Losses(const Weights&, const Tensors&)>;
+  using Model = std::variant<DataParallel::Model, Forward>;
+
+  Trainer(Group group, const std::vector<Parameter>& parameters, Model model,
           const DataParallelOptions& options);
 
   /// With no rate, it only accumulates.
@@ -47,6 +50,11 @@ class Trainer {
   void send_step(const Batch& batch, std::optional<double> rate);
   void send_pass(const Batch& batch, bool updates);
   void send_shard(std::size_t member, const Tensors& shard);
+  void send_by_hand(std::size_t member, const Tensors& shard);
+  void send_traced(std::size_t member, const Tensors& shard);
+  void write_loss(std::size_t member, const Tensor& losses) const;
+  /// Once, after a step: puts the buckets in the order in which they get ready, alike on all ranks.
+  void learn_order();
   /// Says that a copy has written this many buckets, and reduces those that all copies have.
   void finish_buckets(std::size_t member, std::size_t count);
   void reduce_buckets(std::size_t count);
@@ -54,9 +62,11 @@ class Trainer {
   /// Sends the rest of a step's collectives, on gradients that have failed with `cause`.
   void fail_in_other_processes(const std::exception_ptr& cause);
 
-  DataParallel::Model model_;
+  Model model_;
   bool records_;
   Buckets buckets_;
+  /// By bucket: how many gradients are ready when it is. Empty once the order is settled.
+  std::vector<std::int64_t> ready_after_;
   StepPrograms programs_;
   /// By copy. Empty until it is needed.
   Tensors accumulated_;

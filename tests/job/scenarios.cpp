@@ -75,10 +75,14 @@ void training(Runtime& runtime) {
   const Array alone = train_briefly(one, {}, 10, 32)[0];
   const double travelled = distance(alone, train_briefly(one, {}, 0, 32)[0]);
   // One process may record what another sends op by op.
-  for (const Array& replica : train_briefly(
-           runtime.world(), {.bucket_bytes = 1 << 10, .record = runtime.process() != 1}, 10, 32))
-    EXPECT_LT(distance(replica, alone), 1e-4 * travelled);
+  const DataParallelOptions options{.bucket_bytes = 1 << 10, .record = runtime.process() != 1};
+  for (const bool by_hand : {true, false}) {
+    for (const Array& replica : train_briefly(runtime.world(), options, 10, 32, by_hand))
+      EXPECT_LT(distance(replica, alone), 1e-4 * travelled);
+  }
 }
+
+void gradients(Runtime& runtime) { check_collective_gradients(runtime.world()); }
 
 void a_checkpoint_that_one_process_lacks(Runtime& runtime) {
   const Scratch folder;
@@ -101,6 +105,7 @@ std::vector<std::pair<const char*, Scenario>> job_scenarios() {
           {"mismatches", mismatches},
           {"a bad index", a_bad_index_in_one_process},
           {"training", training},
+          {"gradients", gradients},
           {"a checkpoint", a_checkpoint_that_one_process_lacks}};
 }
 

@@ -3,9 +3,7 @@
 set -euo pipefail
 program=$(readlink -f "$1")
 cd "$(dirname "$(readlink -f "$0")")/../.."
-
-# The functions that these headers declare at the start of a line. Operators and the like are inline.
-declared() { grep -hoP '^(?!inline|using|class|struct|enum|template|namespace)[\w:<>]+ \K\w+(?=\()' "$@" | sort -u; }
+source tests/scripts/public_ops.sh
 
 ops=$(declared include/troupe/ops/*.hpp include/troupe/random.hpp)
 # Views send nothing, and neither does empty_like.

@@ -124,15 +124,21 @@ void check_collectives(const Group& group, unsigned seed, int rounds) {
 }
 
 std::vector<Array> train_briefly(const Group& group, const DataParallelOptions& options, int steps,
-                                 int width) {
+                                 int width, bool by_hand) {
   const Worker first = group.workers()[0];
   // Only rank 0's start counts.
-  DataParallel trainer(
-      group, example::mlp_parameters(first, {784, width, width, 10}, 5 + group.rank_of(first)),
-      [](const Replica& replica, const Tensors& shard) {
-        return example::mlp_backward(replica, 3, shard[0], shard[1]);
-      },
-      options);
+  const std::vector<Parameter> parameters =
+      example::mlp_parameters(first, {784, width, width, 10}, 5 + group.rank_of(first));
+  const auto backward = [](const Replica& replica, const Tensors& shard) {
+    return example::mlp_backward(replica, 3, shard[0], shard[1]);
+  };
+  const auto forward = [&](const Weights& weights, const Tensors& shard) {
+    Tensors listed;
+    for (const Parameter& parameter : parameters) listed.push_back(weights[parameter.name]);
+    return cross_entropy(example::mlp_forward(listed, shard[0]).back(), shard[1]).loss;
+  };
+  DataParallel trainer = by_hand ? DataParallel(group, parameters, backward, options)
+                                 : DataParallel(group, parameters, forward, options);
   Generator generator{.seed = 9};
   for (int step = 0; step < steps; ++step) {
     // No number of workers divides 61, and a batch of 2 leaves some with nothing.

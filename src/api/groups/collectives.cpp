@@ -59,14 +59,6 @@ Shape result_shape(const Call& call, CollectiveKind kind, Shape shape, Index siz
   return shape;
 }
 
-bool is_rooted(const CollectiveCall& how) {
-  return how.kind == CollectiveKind::reduce || how.kind == CollectiveKind::broadcast;
-}
-
-bool has_output(const CollectiveCall& how, int rank) {
-  return !is_rooted(how) || (rank == how.root) == (how.kind == CollectiveKind::reduce);
-}
-
 std::string signature_of(const CollectiveCall& how, const Collective& plan, const Tensor& sample) {
   const std::string_view name = how.name;
   const std::string data =
@@ -76,7 +68,7 @@ std::string signature_of(const CollectiveCall& how, const Collective& plan, cons
   return fmt::format(
       "{} of {}{}{}", name, data,
       plan.reduces() ? fmt::format(" with {}", reduce_op_names.at(static_cast<int>(how.op))) : "",
-      is_rooted(how) ? fmt::format(", root {}", how.root) : "");
+      how.is_rooted() ? fmt::format(", root {}", how.root) : "");
 }
 
 DType carried_type(const Collective& plan, DType type) {
@@ -173,7 +165,7 @@ Tensors send_collective(const GroupState& group, const CollectiveCall& how, cons
   if (plan.reduces()) check_op(call, how.op, sample);
   if (plan.crosses_processes()) plan.proposal.signature = signature_of(how, plan, sample);
   const Shape shape = result_shape(call, how.kind, sample.shape(), std::ssize(group.ranks));
-  const bool in_place = is_rooted(how) || how.kind == CollectiveKind::all_reduce;
+  const bool in_place = how.is_in_place();
   plan.keeps_outputs = how.keeps_outputs && (in_place || !out.empty());
 
   Tensors results;
@@ -182,8 +174,8 @@ Tensors send_collective(const GroupState& group, const CollectiveCall& how, cons
     const Call own(how.name, {&tensors[i]}, {&given});
     if (given.tensor().defined() && given.tensor().worker() != tensors[i].worker())
       own.reject("each output must be on its input's worker");
-    results.push_back(has_output(how, ranks[i]) ? own.result(given, shape, sample.dtype())
-                                                : tensors[i]);
+    results.push_back(how.has_output(ranks[i]) ? own.result(given, shape, sample.dtype())
+                                               : tensors[i]);
   }
   // Other processes must hear of an empty one too, since theirs may not be.
   if (!plan.crosses_processes() && (sample.count() == 0 || (in_place && group.ranks.size() == 1)))
@@ -193,8 +185,8 @@ Tensors send_collective(const GroupState& group, const CollectiveCall& how, cons
   CollectiveOperands operands(how.name, type);
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     Collective::Member& member = plan.members[ranks[i]];
-    if (!has_output(how, ranks[i]) || !in_place) member.in = operands.add(tensors[i], Access::read);
-    if (has_output(how, ranks[i])) {
+    if (!how.has_output(ranks[i]) || !in_place) member.in = operands.add(tensors[i], Access::read);
+    if (how.has_output(ranks[i])) {
       const bool updates = in_place && plan.reduces();
       member.out = operands.add(results[i], updates ? Access::update : Access::write,
                                 !in_place && may_overlap(tensors[i], results[i]));

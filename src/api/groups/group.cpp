@@ -7,6 +7,7 @@
 #include <troupe/ops/copy.hpp>
 #include <troupe/stream.hpp>
 
+#include "api/grad/traced_op.hpp"
 #include "api/send/control.hpp"
 #include "api/send/recorder.hpp"
 #include "job/layout.hpp"
@@ -70,6 +71,12 @@ detail::CollectivePtr GroupState::share(Collective plan) const {
 
 namespace {
 
+Tensors call_collective(const Group& group, const detail::CollectiveCall& how,
+                        const Tensors& tensors, const Tensors& out = {}) {
+  return detail::is_tracing() ? traced_collective(group, how, tensors, out)
+                              : send_collective(Handles::of(group), how, tensors, out);
+}
+
 // A send and its receive are a broadcast in a group of two.
 GroupState pair_for(const Call& call, const GroupState& group, const Tensor& tensor, int other,
                     bool sends) {
@@ -129,32 +136,33 @@ Group Group::tagged(std::int64_t tag) const {
 }
 
 void Group::all_reduce(const Tensors& tensors, ReduceOp op) const {
-  send_collective(state(), {"all_reduce", Collective::Kind::all_reduce, op}, tensors);
+  call_collective(*this, {"all_reduce", Collective::Kind::all_reduce, op}, tensors);
 }
 
 void Group::reduce(const Tensors& tensors, int root, ReduceOp op) const {
-  send_collective(state(), {"reduce", Collective::Kind::reduce, op, root}, tensors);
+  call_collective(*this, {"reduce", Collective::Kind::reduce, op, root}, tensors);
 }
 
 void Group::broadcast(const Tensors& tensors, int root) const {
-  send_collective(state(), {.name = "broadcast", .kind = Collective::Kind::broadcast, .root = root},
+  call_collective(*this, {.name = "broadcast", .kind = Collective::Kind::broadcast, .root = root},
                   tensors);
 }
 
 Tensors Group::all_gather(const Tensors& tensors, const Tensors& out) const {
-  return send_collective(state(), {"all_gather", Collective::Kind::all_gather}, tensors, out);
+  return call_collective(*this, {"all_gather", Collective::Kind::all_gather}, tensors, out);
 }
 
 Tensors Group::reduce_scatter(const Tensors& tensors, ReduceOp op, const Tensors& out) const {
-  return send_collective(state(), {"reduce_scatter", Collective::Kind::reduce_scatter, op}, tensors,
+  return call_collective(*this, {"reduce_scatter", Collective::Kind::reduce_scatter, op}, tensors,
                          out);
 }
 
 Tensors Group::all_to_all(const Tensors& tensors, const Tensors& out) const {
-  return send_collective(state(), {"all_to_all", Collective::Kind::all_to_all}, tensors, out);
+  return call_collective(*this, {"all_to_all", Collective::Kind::all_to_all}, tensors, out);
 }
 
 void Group::send(const Tensor& tensor, int to) const {
+  if (detail::is_tracing()) return detail::traced_send(*this, tensor, to);
   const Call call("send", {&tensor});
   const GroupState pair = pair_for(call, state(), tensor, to, true);
   const Tensor copy = call.make(tensor.shape(), tensor.dtype());
@@ -166,6 +174,7 @@ void Group::send(const Tensor& tensor, int to) const {
 }
 
 Tensor Group::receive(const Tensor& tensor, int from) const {
+  if (detail::is_tracing()) return detail::traced_receive(*this, tensor, from);
   const Call call("receive", {&tensor});
   const GroupState pair = pair_for(call, state(), tensor, from, false);
   if (pair.outline.crosses_processes())
@@ -207,6 +216,12 @@ void all_reduce(const Tensors& tensors, ReduceOp op) {
     if (std::ranges::count(ranks, ranks.back()) > 1)
       Call("all_reduce", {&tensor})
           .reject("two tensors are on worker {}; add those first", state.worker());
+  }
+  if (detail::is_tracing()) {
+    std::vector<Worker> workers;
+    for (const Tensor& tensor : tensors) workers.push_back(tensor.worker());
+    std::ranges::sort(workers, {}, &Worker::index);
+    return Group(workers).all_reduce(tensors, op);
   }
   const GroupState group(Handles::of(tensors[0]).storage->runtime,
                          detail::sorted_once(std::move(ranks)), "");

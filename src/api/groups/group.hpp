@@ -35,6 +35,14 @@ struct GroupState {
 };
 
 struct CollectiveCall {
+  bool is_rooted() const {
+    return kind == Collective::Kind::reduce || kind == Collective::Kind::broadcast;
+  }
+  bool is_in_place() const { return is_rooted() || kind == Collective::Kind::all_reduce; }
+  bool has_output(int rank) const {
+    return !is_rooted() || (rank == root) == (kind == Collective::Kind::reduce);
+  }
+
   const char* name;
   Collective::Kind kind;
   ReduceOp op = ReduceOp::sum;
@@ -48,5 +56,11 @@ struct CollectiveCall {
 /// Checks and sends it. Returns each tensor's result, which for an op in place is that tensor.
 Tensors send_collective(const GroupState& group, const CollectiveCall& how, const Tensors& tensors,
                         const Tensors& out = {});
+
+// While the thread is tracing.
+Tensors traced_collective(const Group& group, const CollectiveCall& how, const Tensors& tensors,
+                          const Tensors& out);
+void traced_send(const Group& group, const Tensor& tensor, int to);
+Tensor traced_receive(const Group& group, const Tensor& tensor, int from);
 
 }  // namespace troupe::detail

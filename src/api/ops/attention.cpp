@@ -3,6 +3,7 @@
 
 #include <troupe/ops/attention.hpp>
 
+#include "api/grad/traced_op.hpp"
 #include "api/ops/map.hpp"
 
 namespace troupe {
@@ -115,8 +116,26 @@ class AttentionCall {
   const AttentionOptions& options_;
 };
 
+void attention_backward(detail::Backward& back, bool causal, std::optional<double> scale) {
+  detail::refuse_second_derivative(back, 1, "the log sums of an attention");
+  const Into of_q = back.into(0), of_k = back.into(1), of_v = back.into(2);
+  attention_grad(back.error(), back.nearby(0), back.nearby(1), back.nearby(2),
+                 {back.saved(6), back.nearby(7)},
+                 {causal, scale, back.nearby(3), back.nearby(4), back.nearby(5)}, of_q, of_k, of_v);
+}
+
 Attended attend(const char* name, const Tensor& q, const Tensor& k, const Tensor& v,
                 const AttentionOptions& options, const Into& y_out, const Into& log_sums_out) {
+  if (detail::is_tracing()) {
+    detail::TracedOp op(name, {q, k, v}, {y_out.tensor(), log_sums_out.tensor()},
+                        {q, k, v, options.key_lengths, options.query_lengths, options.starts});
+    Attended results = attend(name, q, k, v, options, y_out, log_sums_out);
+    const Tensors both{results.y, results.log_sums};
+    op.finish(both, both, [causal = options.causal, scale = options.scale](detail::Backward& back) {
+      attention_backward(back, causal, scale);
+    });
+    return results;
+  }
   const Call call(name,
                   {&q, &k, &v, if_defined(options.key_lengths), if_defined(options.query_lengths),
                    if_defined(options.starts)},

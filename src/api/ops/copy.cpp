@@ -4,6 +4,7 @@
 #include <troupe/ops/copy.hpp>
 #include <troupe/ops/views.hpp>
 
+#include "api/grad/traced_op.hpp"
 #include "api/ops/map.hpp"
 
 namespace troupe {
@@ -72,7 +73,21 @@ Tensor copy_any(const Call& call, const Tensor& to, Tensor from, bool to_is_new)
   return to;
 }
 
+// The rule of every copy. The error is converted, moved and summed as its input needs.
+template <class Forward>
+Tensor traced_copy(const char* name, const Tensor& to, const Tensor& from, const Forward& forward) {
+  detail::TracedOp op(name, {from}, {to});
+  Tensor result = forward();
+  op.finish({result}, {}, [is_alike = result.shape() == from.shape()](detail::Backward& back) {
+    const std::optional<double> constant = back.constant();
+    constant&& is_alike ? back.give(0, *constant) : back.give(0, back.error());
+  });
+  return result;
+}
+
 Tensor converted(const char* name, const Tensor& x, std::optional<DType> type) {
+  if (detail::is_tracing())
+    return traced_copy(name, {}, x, [&] { return converted(name, x, type); });
   const Call call(name, {&x});
   Tensor result = call.make(x.shape(), type.value_or(x.dtype()));
   call.copy(result, x);
@@ -82,12 +97,14 @@ Tensor converted(const char* name, const Tensor& x, std::optional<DType> type) {
 }  // namespace
 
 Tensor copy_(const Tensor& to, const Tensor& from) {
+  if (detail::is_tracing()) return traced_copy("copy_", to, from, [&] { return copy_(to, from); });
   // Every GPU reaches pinned memory, so the one that has the data sends it there.
   const bool push = to.defined() && from.defined() && to.is_pinned() && !from.is_pinned();
   return copy_any(push ? Call("copy_", {&from, &to}) : Call("copy_", {&to}), to, from, false);
 }
 
 Tensor Tensor::to(const Worker& worker) const {
+  if (detail::is_tracing()) return traced_copy("to", {}, *this, [&] { return to(worker); });
   const Call call("to", worker);
   return copy_any(call, call.make(Handles::of(*this, "to").layout.shape, dtype()), *this, true);
 }
@@ -97,10 +114,15 @@ Tensor cast(const Tensor& x, DType type) { return converted("cast", x, type); }
 
 Tensor contiguous(const Tensor& x) {
   const Call call("contiguous", {&x});
-  return call.input(x, x.shape(), Call::Form::contiguous);
+  return x.is_contiguous() ? x : converted(call.name(), x, std::nullopt);
 }
 
 Tensor fill_(const Tensor& x, Scalar value) {
+  if (detail::is_tracing()) {
+    detail::TracedOp op("fill_", {}, {x});
+    op.finish({fill_(x, value)}, {}, nullptr);
+    return x;
+  }
   const Call call("fill_", {&x});
   call.require_writable(x);
   return detail::fill(call, x, value);

@@ -1,13 +1,13 @@
 // Checks and sends the ops that move elements by index.
 
-#include <troupe/ops/indexing.hpp>
-#include <troupe/ops/views.hpp>
+#include <troupe/troupe.hpp>
 
-#include "api/send/call.hpp"
+#include "api/grad/traced_op.hpp"
 
 namespace troupe {
 
 using detail::axes_of;
+using detail::Backward;
 using detail::Call;
 using detail::Index;
 using detail::Output;
@@ -33,8 +33,60 @@ void require_matrix(const Call& call, const Tensor& x) {
   if (x.rank() != 2) call.reject("it needs a matrix, with one frame in each row; use reshape");
 }
 
+void give_rows(Backward& back, const Tensor& indices, const Tensor& rows) {
+  const auto [table, adds] = back.room(0);
+  scatter_add_rows_(adds ? table : fill_(table, 0), indices, rows);
+}
+
+void scatter_backward(Backward& back, bool adds) {
+  const Tensor &error = back.error(), indices = back.nearby(0);
+  const Worker worker = error.worker();
+  Tensor rows = gather_rows(error, indices);
+  if (adds) {
+    back.give(0, error);
+    return back.give(1, rows);
+  }
+  if (back.wants(0))
+    back.give(0, scatter_rows_(clone(error), indices, worker.zeros(rows.shape(), rows.dtype())));
+  if (!back.wants(1)) return;
+  // Of repeated indices, only the last has counted.
+  const Tensor numbers = reshape(worker.arange(0, indices.count(), 1, DType::i64), indices.shape());
+  const Tensor last = scatter_rows_(worker.zeros({error.size(0)}, DType::i64), indices, numbers);
+  Tensor counted = gather_rows(last, indices) == numbers;
+  while (counted.rank() < rows.rank()) counted = unsqueeze(counted, -1);
+  back.give(1, where(counted, rows, 0));
+}
+
+void expand_frames_backward(Backward& back, Index context) {
+  const Index count = back.shape(0)[0];
+  const Worker worker = back.error().worker();
+  const Tensor frames = clamp(unsqueeze(worker.arange(0, count, 1, DType::i64), 1) +
+                                  worker.arange(-context, context + 1, 1, DType::i64),
+                              0, count - 1);
+  give_rows(back, frames,
+            detail::reshaped(back.error(), {count, frames.size(1), back.shape(0)[1]}));
+}
+
+Tensor traced_concatenate(const Tensors& parts, int axis, const Into& out) {
+  detail::TracedOp op("concatenate", parts, {out.tensor()});
+  Tensor whole = concatenate(parts, axis, out);
+  std::vector<Index> sizes;
+  for (const Tensor& part : parts) sizes.push_back(part.size(axis));
+  op.finish({whole}, {}, [axis, sizes = std::move(sizes)](Backward& back) {
+    const Tensors errors = split(back.error(), sizes, axis);
+    for (std::size_t i = 0; i < errors.size(); ++i) back.give(i, errors[i]);
+  });
+  return whole;
+}
+
 Tensor scatter(const char* name, bool adds, const Tensor& table, const Tensor& indices,
                const Tensor& rows) {
+  if (detail::is_tracing()) {
+    detail::TracedOp op(name, {table, rows}, {table}, {indices});
+    op.finish({scatter(name, adds, table, indices, rows)}, {},
+              [adds](Backward& back) { scatter_backward(back, adds); });
+    return table;
+  }
   const Call call(name, {&table, &indices, &rows});
   call.require_shape(rows, picked_shape(call, table, indices), "the rows");
   if (!adds || !detail::holds_sums_of(table.dtype(), rows.dtype()))
@@ -59,6 +111,11 @@ Tensor scatter(const char* name, bool adds, const Tensor& table, const Tensor& i
 }  // namespace
 
 Tensor gather_rows(const Tensor& table, const Tensor& indices, const Into& out) {
+  if (detail::is_tracing()) {
+    return detail::traced(
+        "gather_rows", {table}, out, {{indices}}, [&] { return gather_rows(table, indices, out); },
+        [](Backward& back) { give_rows(back, back.nearby(0), back.error()); });
+  }
   const Call call("gather_rows", {&table, &indices}, {&out});
   const Tensor result = call.result(out, picked_shape(call, table, indices), table.dtype());
   const Output rows =
@@ -101,6 +158,7 @@ Tensor one_hot(const Tensor& labels, Index classes, const Into& out) {
 }
 
 Tensor concatenate(const std::vector<Tensor>& parts, int axis, const Into& out) {
+  if (detail::is_tracing()) return traced_concatenate(parts, axis, out);
   if (parts.empty())
     throw Error(ErrorCode::invalid_argument, "concatenate: give at least one tensor");
   std::vector<const Tensor*> inputs;
@@ -134,6 +192,11 @@ Tensor concatenate(const std::vector<Tensor>& parts, int axis, const Into& out) 
 }
 
 Tensor expand_frames(const Tensor& x, Index context, const Into& out) {
+  if (detail::is_tracing()) {
+    return detail::traced(
+        "expand_frames", {x}, out, {}, [&] { return expand_frames(x, context, out); },
+        [context](Backward& back) { expand_frames_backward(back, context); });
+  }
   const Call call("expand_frames", {&x}, {&out});
   require_matrix(call, x);
   if (context < 0) call.reject("the context is {}; use 0 or more", context);
@@ -148,6 +211,13 @@ Tensor expand_frames(const Tensor& x, Index context, const Into& out) {
 }
 
 Tensor rearrange_frames(const Tensor& x, Index step, const Into& out) {
+  if (detail::is_tracing()) {
+    return detail::traced(
+        "rearrange_frames", {x}, out, {}, [&] { return rearrange_frames(x, step, out); },
+        [step](Backward& back) {
+          rearrange_frames(back.error(), back.shape(0)[1] / step, back.into(0));
+        });
+  }
   const Call call("rearrange_frames", {&x}, {&out});
   require_matrix(call, x);
   if (step < 1 || x.size(1) % step != 0)

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <forward_list>
 
+#include "api/grad/traced_op.hpp"
 #include "kernels/numeric.hpp"
 
 namespace troupe::detail {
@@ -105,6 +106,8 @@ Tensor fill(const Call& call, Tensor tensor, Scalar value) {
 
 Tensor map(const char* name, const FormulaTraits& formula, std::span<const MapArgument> arguments,
            const Into& out) {
+  if (is_tracing() && has_gradient_rule(formula.id))
+    return traced_map(name, formula, arguments, out);
   std::array<const Tensor*, max_arguments> tensors{};
   for (std::size_t i = 0; i < arguments.size(); ++i) tensors[i] = arguments[i].tensor();
   const Call call(name, std::span(tensors).first(arguments.size()), {&out});

@@ -36,6 +36,12 @@ class MapArgument {
 Tensor map(const char* name, const FormulaTraits& formula, std::span<const MapArgument> arguments,
            const Into& out);
 
+/// The `_grad` formulas and the comparisons have none.
+bool has_gradient_rule(std::uint8_t formula);
+/// `map`, for a formula that has one, while the thread is tracing.
+Tensor traced_map(const char* name, const FormulaTraits& formula,
+                  std::span<const MapArgument> arguments, const Into& out);
+
 template <class F, class... Arguments>
 Tensor map(const char* name, const Into& out, const Arguments&... arguments) {
   static_assert(sizeof...(arguments) == F::arity);

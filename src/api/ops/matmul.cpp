@@ -1,7 +1,9 @@
 // Brings a product into the form that BLAS takes: one batch axis, and matrices with a unit stride.
+#include <troupe/ops/copy.hpp>
 #include <troupe/ops/matmul.hpp>
 #include <troupe/ops/views.hpp>
 
+#include "api/grad/traced_op.hpp"
 #include "api/ops/map.hpp"
 #include "core/matrix.hpp"
 
@@ -113,6 +115,90 @@ Tensor product(const Call& call, const Tensor& a, const Tensor& b, const Tensor&
   return call.finish(output);
 }
 
+// Gives an input the product, which has `shape` or a larger one that this broadcasts to.
+void give_product(detail::Backward& back, std::size_t input, const Shape& shape, const Tensor& left,
+                  const Tensor& right, MatmulOptions options) {
+  const Call call("matmul", {&left, &right});
+  const Shape whole = geometry_of(call, left.shape(), right.shape()).result;
+  if (whole != back.shape(input)) {
+    // A vector has gained an axis, which the sums over the batches must not see.
+    Tensor term = matmul(left, right, options);
+    const bool was_vector = shape.rank() != back.shape(input).rank();
+    return back.give(input, was_vector ? select(term, input == 0 ? -2 : -1, 0) : term);
+  }
+  const auto [out, adds] = back.room(input);
+  options.beta = adds ? 1 : 0;
+  // BLAS writes only rows, so the gradient of a transposed view is the transposed product.
+  if (out.stride(-1) != 1 && out.stride(-2) == 1) {
+    matmul(transpose(right), transpose(left), options, into(transpose(out)));
+  } else {
+    matmul(left, right, options, into(out));
+  }
+}
+
+// Inputs 0 and 1 have these shapes, and each is saved if the other is wanted.
+void product_backward(detail::Backward& back, Tensor error, Shape of_a, Shape of_b, DType type,
+                      const MatmulOptions& options) {
+  if (error.dtype() != type) error = cast(error, type);
+  if (of_b.rank() == 1) {
+    of_b.push_back(1);
+    error = unsqueeze(error, -1);
+  }
+  if (of_a.rank() == 1) {
+    of_a = {1, of_a[0]};
+    error = unsqueeze(error, -2);
+  }
+  if (back.wants(0))
+    give_product(back, 0, of_a, error, transpose(detail::reshaped(back.nearby(1), of_b)), options);
+  if (!back.wants(1)) return;
+  Tensor a = detail::reshaped(back.nearby(0), of_a);
+  if (of_b.rank() == 2) {  // One product sums over all the batches.
+    a = detail::reshaped(a, detail::as_rows(of_a));
+    error = detail::reshaped(error, detail::as_rows(error.shape()));
+  }
+  give_product(back, 1, of_b, transpose(a), error, options);
+}
+
+Tensor traced_matmul(const Tensor& a, const Tensor& b, const MatmulOptions& options,
+                     const Into& out) {
+  detail::TracedOp op("matmul", {a, b, options.beta != 0 ? out.tensor() : Tensor()}, {out.tensor()},
+                      {detail::if_traced(b, a), detail::if_traced(a, b)});
+  Tensor y = matmul(a, b, options, out);
+  op.finish(
+      {y}, {},
+      [options, of_a = a.shape(), of_b = b.shape(), type = a.dtype()](detail::Backward& back) {
+        product_backward(back, back.error(), of_a, of_b, type,
+                         {.alpha = options.alpha, .tf32 = options.tf32});
+        if (back.wants(2))
+          back.give(2, options.beta == 1 ? back.error() : back.error() * options.beta);
+      });
+  return y;
+}
+
+Tensor traced_linear(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                     Activation activation, const Into& out) {
+  const Tensor right = weight.defined() && weight.rank() == 2 ? transpose(weight) : Tensor();
+  // Its gradient needs the product itself.
+  if (activation == Activation::gelu &&
+      std::ranges::any_of(Tensors{x, weight, bias}, detail::is_traced)) {
+    const Into like = out.tensor().defined() ? into(empty_like(out.tensor())) : Into{};
+    return gelu(linear(x, weight, bias, Activation::none, like), out);
+  }
+  detail::TracedOp op("linear", {x, right, bias}, {out.tensor()},
+                      {detail::if_traced(right, x), detail::if_traced(x, right)});
+  Tensor y = linear(x, weight, bias, activation, out);
+  op.finish({y}, {activation == Activation::none ? Tensor() : y},
+            [activation, of_x = x.shape(), of_right = right.shape(),
+             type = x.dtype()](detail::Backward& back) {
+              Tensor error = back.error();
+              if (activation == Activation::relu) error = relu_grad(error, back.saved(2));
+              if (activation == Activation::sigmoid) error = sigmoid_grad(error, back.saved(2));
+              product_backward(back, error, of_x, of_right, type, {});
+              back.give(2, error);
+            });
+  return y;
+}
+
 }  // namespace
 
 Tensor matmul(const Tensor& a, const Tensor& b, const Into& out) {
@@ -120,12 +206,14 @@ Tensor matmul(const Tensor& a, const Tensor& b, const Into& out) {
 }
 
 Tensor matmul(const Tensor& a, const Tensor& b, const MatmulOptions& options, const Into& out) {
+  if (detail::is_tracing()) return traced_matmul(a, b, options, out);
   return product(Call("matmul", {&a, &b}, {&out}), a, b, {}, detail::op::Epilogue::none, options,
                  out);
 }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, Activation activation,
               const Into& out) {
+  if (detail::is_tracing()) return traced_linear(x, weight, bias, activation, out);
   const Call call("linear", {&x, &weight, bias.defined() ? &bias : nullptr}, {&out});
   if (weight.rank() != 2 || x.rank() == 0 || x.size(-1) != weight.size(1)) {
     call.reject("the weight must be [outputs, inputs], where inputs is the size of x's last axis");

@@ -1,12 +1,15 @@
 // Checks and sends the layers, losses and updates.
+#include <troupe/ops/copy.hpp>
 #include <troupe/ops/nn.hpp>
 #include <troupe/ops/views.hpp>
 
+#include "api/grad/traced_op.hpp"
 #include "api/ops/map.hpp"
 #include "api/ops/random.hpp"
 
 namespace troupe {
 
+using detail::Backward;
 using detail::Call;
 using detail::Output;
 using Form = Call::Form;
@@ -14,6 +17,13 @@ using Form = Call::Form;
 namespace {
 
 Tensor softmax_as(const char* name, const Tensor& x, bool log, const Into& out) {
+  if (detail::is_tracing()) {
+    return detail::traced(
+        name, {x}, out, {.result = true}, [&] { return softmax_as(name, x, log, out); },
+        [log](Backward& back) {
+          (log ? log_softmax_grad : softmax_grad)(back.error(), back.saved(0), back.into(0));
+        });
+  }
   const Call call(name, {&x}, {&out});
   const Shape rows = call.rows_of(x);
   const Output y =
@@ -41,6 +51,15 @@ double keep_scale(const Call& call, double p) {
   return p < 1 ? 1 / (1 - p) : 0;
 }
 
+// The forward pass has made the gradient already.
+void cross_entropy_backward(Backward& back) {
+  detail::refuse_second_derivative(back, 1, "the gradient that cross_entropy returned");
+  const std::optional<double> constant = back.constant();
+  if (constant) return back.give(0, *constant == 1 ? back.saved(0) : back.saved(0) * *constant);
+  const Tensor gradient = back.nearby(0);
+  mul(gradient, unsqueeze(cast(back.error(), gradient.dtype()), -1), back.into(0));
+}
+
 }  // namespace
 
 Tensor softmax(const Tensor& x, const Into& out) { return softmax_as("softmax", x, false, out); }
@@ -56,6 +75,13 @@ Tensor log_softmax_grad(const Tensor& error, const Tensor& y, const Into& out) {
 }
 
 Dropout dropout(const Tensor& x, double p, Generator* generator, const Into& y, const Into& mask) {
+  if (detail::is_tracing()) {
+    detail::TracedOp op("dropout", {x}, {y.tensor(), mask.tensor()});
+    Dropout results = dropout(x, p, generator, y, mask);
+    op.finish({results.y}, {results.mask},
+              [p](Backward& back) { dropout_grad(back.error(), back.nearby(0), p, back.into(0)); });
+    return results;
+  }
   const Call call("dropout", {&x}, {&y, &mask});
   call.require_floating(x);
   const double scale = keep_scale(call, p);
@@ -86,6 +112,16 @@ Tensor dropout_grad(const Tensor& error, const Tensor& mask, double p, const Int
 CrossEntropy cross_entropy(const Tensor& logits, const Tensor& labels,
                            const CrossEntropyOptions& options, const Into& loss,
                            const Into& gradient) {
+  if (detail::is_tracing()) {
+    detail::TracedOp op("cross_entropy", {logits}, {loss.tensor(), gradient.tensor()});
+    const Tensor unscaled = op.is_traced() && options.scale != 1
+                                ? cross_entropy(logits, labels, {.ignore = options.ignore}).gradient
+                                : Tensor();
+    CrossEntropy results = cross_entropy(logits, labels, options, loss, gradient);
+    op.finish({results.loss, results.gradient}, {unscaled.defined() ? unscaled : results.gradient},
+              cross_entropy_backward);
+    return results;
+  }
   const Call call("cross_entropy", {&logits, &labels}, {&loss, &gradient});
   const Shape rows = call.rows_of(logits);
   call.require_indices(labels);

@@ -3,6 +3,7 @@
 
 #include <troupe/ops/nn.hpp>
 
+#include "api/grad/traced_op.hpp"
 #include "api/ops/map.hpp"
 
 namespace troupe {
@@ -41,8 +42,24 @@ class SomeTensors {
   std::size_t count_ = 0;
 };
 
+void norm_backward(detail::Backward& back, bool centres, double epsilon) {
+  const Tensor x = back.nearby(0), gain = back.nearby(1);
+  const Into of_x = back.into(0), of_gain = back.into(1, /*widens=*/true);
+  if (centres) {
+    layer_norm_grad(back.error(), x, gain, epsilon, of_x, of_gain, back.into(2, /*widens=*/true));
+  } else {
+    rms_norm_grad(back.error(), x, gain, epsilon, of_x, of_gain);
+  }
+}
+
 Tensor normalise(const char* name, bool centres, const Tensor& x, const Tensor& gain,
                  const Tensor& bias, double epsilon, const Into& out) {
+  if (detail::is_tracing()) {
+    return detail::traced(
+        name, {x, gain, bias}, out, {{x, gain}},
+        [&] { return normalise(name, centres, x, gain, bias, epsilon, out); },
+        [=](detail::Backward& back) { norm_backward(back, centres, epsilon); });
+  }
   const Call call(name, {&x, if_defined(gain), if_defined(bias)}, {&out});
   const Shape rows = call.rows_of(x);
   check_norm(call, x, gain, bias, epsilon);

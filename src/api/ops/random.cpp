@@ -7,6 +7,7 @@
 
 #include "api/ops/map.hpp"
 #include "api/ops/random.hpp"
+#include "api/send/observer.hpp"
 
 namespace troupe {
 
@@ -90,6 +91,7 @@ Tensor random_(const Tensor& tensor, const Distribution& distribution, Generator
 // The greatest of logit / temperature + Gumbel noise has the softmax's distribution.
 Tensor sample(const Tensor& logits, const SampleOptions& options, Generator* generator,
               const Into& out) {
+  const detail::TracingPause pause;
   const Call call("sample", {&logits}, {&out});
   const Shape rows = call.rows_of(logits);
   if (rows[1] == 0) call.reject("there are no classes to choose from");

@@ -7,6 +7,7 @@
 #include <troupe/ops/views.hpp>
 
 #include "api/ops/map.hpp"
+#include "api/ops/reduce_gradients.hpp"
 
 namespace troupe {
 
@@ -85,6 +86,19 @@ FoldedInput folded_input(const Call& call, const Tensor& x, std::optional<Axis> 
 Ranked reduce(const char* name, Reduction kind, const Tensor& x, std::optional<Axis> axis,
               const Into* values, const Into* positions) {
   const Into none;
+  if (detail::is_tracing()) {
+    const bool chooses = kind == Reduction::min || kind == Reduction::max,
+               is_norm = kind == Reduction::norm;
+    detail::TracedOp op(name, {values != nullptr ? x : Tensor()},
+                        {(values != nullptr ? *values : none).tensor(),
+                         (positions != nullptr ? *positions : none).tensor()},
+                        {is_norm ? x : Tensor()});
+    if (chooses && op.is_traced() && positions == nullptr) positions = &none;
+    Ranked results = reduce(name, kind, x, axis, values, positions);
+    op.finish({results.values}, {is_norm ? results.values : results.positions},
+              [=](detail::Backward& back) { detail::reduce_backward(back, kind, axis); });
+    return results;
+  }
   const Call call(name, {&x},
                   {values != nullptr ? values : &none, positions != nullptr ? positions : &none});
   if (kind == Reduction::mean || kind == Reduction::norm) call.require_floating(x);
@@ -151,6 +165,11 @@ Tensor argmin(const Tensor& x, const Into& out) { return positions_of("argmin", 
 // clang-format on
 
 Tensor cumsum(const Tensor& x, int axis, const Into& out) {
+  if (detail::is_tracing()) {
+    return detail::traced(
+        "cumsum", {x}, out, {}, [&] { return cumsum(x, axis, out); },
+        [axis](detail::Backward& back) { detail::cumsum_backward(back, axis); });
+  }
   const Call call("cumsum", {&x}, {&out});
   const Shape folded = geometry_of(call, x.shape(), axis).folded;
   const DType type = is_floating(x.dtype()) ? x.dtype() : DType::i64;
@@ -168,6 +187,13 @@ Ranked max_with_position(const Tensor& x, Axis axis, const Into& values, const I
 }
 
 Ranked top_k(const Tensor& x, Index k, int axis, const Into& values, const Into& positions) {
+  if (detail::is_tracing()) {
+    detail::TracedOp op("top_k", {x}, {values.tensor(), positions.tensor()});
+    Ranked results = top_k(x, k, axis, values, positions);
+    op.finish({results.values}, {results.positions},
+              [axis](detail::Backward& back) { detail::top_k_backward(back, axis); });
+    return results;
+  }
   const Call call("top_k", {&x}, {&values, &positions});
   axis = call.axis(axis, x.rank());
   if (k < 0 || k > x.size(axis)) call.reject("k is {}; use 0 to {}", k, x.size(axis));

@@ -1,10 +1,9 @@
 // Checks and sends a rotary embedding, or its gradient, which turns the other way.
 #include <cmath>
 
-#include <troupe/ops/attention.hpp>
-#include <troupe/ops/views.hpp>
+#include <troupe/troupe.hpp>
 
-#include "api/send/call.hpp"
+#include "api/grad/traced_op.hpp"
 
 namespace troupe {
 namespace {
@@ -48,11 +47,42 @@ Tensor turn(const char* name, const Tensor& x, const Tensor& positions,
   return call.finish(turned);
 }
 
+// It has saved the positions and the frequencies, and the result if either is wanted.
+void rotary_backward(detail::Backward& back, RotaryOptions options) {
+  const Tensor &error = back.error(), positions = back.nearby(0);
+  options.frequencies = back.nearby(1);
+  if (back.wants(0)) rotary_grad(error, positions, options, back.into(0));
+  if (!back.wants(1) && !back.wants(2)) return;
+
+  const DType wide = detail::wide_type(error);
+  const std::int64_t size = error.size(-1);
+  const auto of_pair = [&](const Tensor& x, std::int64_t which) {
+    return cast(options.interleaved ? slice(x, -1, which, size, 2) : split(x, 2, -1)[which], wide);
+  };
+  const Tensor& y = back.saved(2);
+  const Tensor angles =
+      sum((of_pair(error, 1) * of_pair(y, 0)) - (of_pair(error, 0) * of_pair(y, 1)), -2);
+  const Tensor frequencies =
+      options.frequencies.defined()
+          ? cast(options.frequencies, wide)
+          : pow(options.base, error.worker().arange(0, -size, -2, wide) / size);
+  if (back.wants(1)) back.give(1, sum(angles * frequencies, -1));
+  if (back.wants(2)) back.give(2, angles * unsqueeze(cast(positions, wide), -1));
+}
+
 }  // namespace
 
 Tensor rotary(const Tensor& x, const Tensor& positions, const RotaryOptions& options,
               const Into& out) {
-  return turn("rotary", x, positions, options, false, out);
+  if (!detail::is_tracing()) return turn("rotary", x, positions, options, false, out);
+  const bool learns_angles = detail::is_traced(positions) || detail::is_traced(options.frequencies);
+  return detail::traced(
+      "rotary", {x, positions, options.frequencies}, out,
+      {{positions, options.frequencies}, learns_angles},
+      [&] { return rotary(x, positions, options, out); },
+      [plain = RotaryOptions{options.base, options.interleaved}](detail::Backward& back) {
+        rotary_backward(back, plain);
+      });
 }
 
 Tensor rotary_grad(const Tensor& error, const Tensor& positions, const RotaryOptions& options,

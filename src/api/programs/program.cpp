@@ -3,6 +3,7 @@
 
 #include "api/ops/map.hpp"
 #include "api/programs/program_state.hpp"
+#include "api/send/observer.hpp"
 
 namespace troupe {
 namespace detail {
@@ -89,6 +90,10 @@ std::vector<Generator> ProgramState::take_counters() const {
 void ProgramState::run(const std::vector<Value>& arguments) const {
   const Worker first = Handles::worker(runtime_, workers_.empty() ? 0 : workers_[0]);
   const Call call(name_.c_str(), first);
+  if (thread_choices().observer != nullptr) {
+    call.reject(
+        "a program cannot run inside value_and_grad; call its function, or use a RecordedFunction");
+  }
   Command command = call.command();
   const std::vector<ArenaState::Part> arena = arena_->parts();
   RunArguments values{.bindings = std::vector<Binding>(arena.size() + parameters_.size()),
@@ -105,6 +110,7 @@ void ProgramState::run(const std::vector<Value>& arguments) const {
     const TensorState& state = Handles::of(
         overlaps[i] ? snapshots.emplace_back(snapshot(call, *tensors[i])) : *tensors[i]);
     name_storage(command.operands, *state.storage);
+    if (parameters_[i].written) count_write(*state.storage);
     bindings[i] = {state.storage->spec, (state.layout.offset - parameters_[i].tensor.offset()) *
                                             static_cast<Index>(size_of(state.type))};
   }
@@ -116,6 +122,7 @@ void ProgramState::run(const std::vector<Value>& arguments) const {
     values.bindings[worker].buffer = block.spec;
     values.arenas[worker] = {turn.spec, arena[worker].bytes};
   }
+  for (const Storage* storage : written_) count_write(*storage);
   values.generators = take_counters();
   refuse_on_worker(call.name());
   const std::lock_guard lock(arena_->sending);

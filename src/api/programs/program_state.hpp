@@ -40,6 +40,7 @@ class ProgramState {
                const RecordOptions& options);
 
   void run(const std::vector<Value>& arguments) const;
+
   static std::size_t op_count(const Program& program) { return program.state_->op_count_; }
 
  private:
@@ -77,6 +78,7 @@ class ProgramState {
   /// The storages that are neither temporaries nor reached through a parameter.
   std::unordered_map<BufferId, std::shared_ptr<const TensorState>> fixed_;
   Touched fixed_bytes_;
+  std::vector<const Storage*> written_;
   std::vector<Tensor> tokens_;
   /// Names all of those.
   OperandList storages_;

@@ -146,6 +146,7 @@ void ProgramState::take_storages(Recorder& recorder) {
       recording.temporaries.insert(id);
     }
   }
+  std::unordered_set<const Storage*> written;
   for (const Node& node : recording.nodes) {
     for (const Slot& slot : node.operands) {
       const BufferId id = slot.buffer.id;
@@ -153,8 +154,10 @@ void ProgramState::take_storages(Recorder& recorder) {
       const auto [fixed, is_new] = fixed_.try_emplace(id, recorder.storages.at(id));
       if (is_new) name_storage(storages_, *fixed->second->storage);
       fixed_bytes_.add(slot);
+      if (slot.access != Access::read) written.insert(fixed->second->storage);
     }
   }
+  written_.assign(written.begin(), written.end());
 }
 
 void ProgramState::mark_results_unwritten(const Recording& recording) const {
@@ -244,6 +247,10 @@ Program record(const std::vector<Tensor>& parameters, const std::function<void()
                const RecordOptions& options) {
   detail::refuse_in_recording("record");
   detail::refuse_on_worker("record");
+  if (detail::thread_choices().observer != nullptr) {
+    throw Error(ErrorCode::invalid_argument,
+                "record: it is called inside value_and_grad; record the whole of that instead");
+  }
   if (!function) throw Error(ErrorCode::invalid_argument, "record: the function is empty");
   for (const Tensor& parameter : parameters) detail::Handles::of(parameter, "record");
   detail::Recorder recorder;

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "actors/commands/tasks.hpp"
+#include "api/send/observer.hpp"
 #include "api/send/recorder.hpp"
 #include "core/matrix.hpp"
 
@@ -34,6 +35,7 @@ std::optional<Layout> in_form(const Tensor& tensor, const Shape& shape, Call::Fo
 void add_operand(Command& command, const Use& use) {
   const TensorState& state = Handles::of(*use.tensor);
   state.storage->note_named();
+  if (use.access != Access::read) count_write(*state.storage);
   command.operands.push_back(state.storage->spec, state.type, use.access,
                              use.layout != nullptr ? *use.layout : state.layout);
 }
@@ -155,7 +157,9 @@ Tensor Call::make(const Shape& shape, DType type, Memory memory) const {
   const BufferSpec spec{runtime().next_buffer.fetch_add(1, std::memory_order_relaxed),
                         bytes_of(shape, type), worker_, memory};
   if (recorder() != nullptr) recorder()->recording.made.insert(spec.id);
-  return Handles::tensor(*runtime_, spec, type, shape);
+  Tensor made = Handles::tensor(*runtime_, spec, type, shape);
+  if (choices_.observer != nullptr) choices_.observer->note_made(made);
+  return made;
 }
 
 Tensor Call::result(const Into& into, const Shape& shape, DType type) const {
@@ -239,6 +243,7 @@ Generator Call::take_counters(Generator* generator, std::uint64_t counters) cons
 
 Command Call::command(std::span<const Use> uses) const {
   if (recorder() != nullptr) refuse_in_recording(name_);
+  if (choices_.observer != nullptr) choices_.observer->note_task(name_, uses);
   Command command;
   command.name = name_;
   command.stream = choices().stream;
@@ -255,11 +260,13 @@ void Call::run(const Op& op, std::span<const OpTensor> tensors, Index index_limi
   const auto use = [&, outputs = outputs_of(op)](std::size_t i) {
     return Use{tensors[i].tensor, access_of(outputs, i), tensors[i].layout};
   };
-  if (recorder() != nullptr) {
+  if (recorder() != nullptr || choices_.observer != nullptr) {
     std::vector<Use> uses(tensors.size());
     for (std::size_t i = 0; i < tensors.size(); ++i) uses[i] = use(i);
+    if (choices_.observer != nullptr) choices_.observer->note_op(*this, op, uses, index_limit);
     const Node::Kind kind = local ? Node::Kind::op : Node::Kind::cross_worker;
-    return recorder()->add(*this, {.kind = kind, .index_limit = index_limit, .op = op}, uses);
+    if (recorder() != nullptr)
+      return recorder()->add(*this, {.kind = kind, .index_limit = index_limit, .op = op}, uses);
   }
   Command built = command();
   for (std::size_t i = 0; i < tensors.size(); ++i) add_operand(built, use(i));

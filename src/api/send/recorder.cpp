@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "api/send/observer.hpp"
+
 namespace troupe::detail {
 
 namespace {
@@ -13,8 +15,9 @@ constexpr Index counters_of_a_program = Index{1} << 48;
 }  // namespace
 
 void Recorder::add(const Call& call, Node node, std::span<const Use> uses) {
-  node.draw = std::exchange(next_draw_, -1);
-  node.draw_offset = next_draw_offset_;
+  node.draw = std::exchange(next_draw.source, -1);
+  node.draw_offset = next_draw.offset;
+  if (node.collective || node.function >= 0) observe_task(call.name(), uses);
   if (runtime && runtime.get() != &call.runtime()) call.reject("a program cannot use two runtimes");
   runtime = call.runtime_handle();
   const ThreadChoices& choices = call.choices();
@@ -77,8 +80,7 @@ void Recorder::add_draw(int worker, Generator* generator, std::uint64_t counters
   }
   source->first = std::min(source->first, first);
   source->end = std::max(source->end, first + static_cast<Index>(counters));
-  next_draw_ = static_cast<int>(source - draws.begin());
-  next_draw_offset_ = first;
+  next_draw = {static_cast<int>(source - draws.begin()), static_cast<std::uint64_t>(first)};
 }
 
 void refuse_in_recording(const char* name) {

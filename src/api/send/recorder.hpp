@@ -37,6 +37,13 @@ class Recorder {
   /// As `RuntimeState::take_counters`, for the op that is added next.
   void add_draw(int worker, Generator* generator, std::uint64_t counters);
 
+  /// What `add_draw` has left for the next op.
+  struct Draw {
+    int source = -1;
+    std::uint64_t offset = 0;
+  };
+  Draw next_draw;
+
   /// Null until there is an op.
   RuntimePtr runtime;
   Recording recording;
@@ -49,8 +56,6 @@ class Recorder {
 
  private:
   int stream_ = thread_choices().stream;
-  int next_draw_ = -1;
-  std::uint64_t next_draw_offset_ = 0;
 };
 
 /// Throws if the calling thread is recording.

@@ -65,7 +65,14 @@ Tensor Handles::tensor(const RuntimePtr& runtime, const BufferSpec& spec, DType 
 Tensor Handles::view(const Tensor& tensor, const Layout& layout) {
   const TensorState& state = of(tensor);
   return Tensor(std::make_shared<const TensorState>(
-      TensorState{state.storage, state.type, layout, whole(tensor)}));
+      TensorState{state.storage, state.type, layout, whole(tensor), state.alias}));
+}
+
+Tensor Handles::alias(const Tensor& tensor) {
+  static std::atomic<std::uint64_t> aliases{0};
+  const TensorState& state = of(tensor);
+  return Tensor(std::make_shared<const TensorState>(
+      TensorState{state.storage, state.type, state.layout, whole(tensor), ++aliases}));
 }
 
 void Handles::throw_undefined(const char* name) {

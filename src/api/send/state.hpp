@@ -73,6 +73,9 @@ struct Storage {
   /// Wrapped memory that other GPUs may be unable to address, even with peer access. `wrap` sets
   /// this before it hands out the tensor.
   mutable bool closed_to_peers = false;
+  /// How many tapes have saved a part of it. While any has, each write raises the version.
+  mutable std::atomic<int> watchers{0};
+  mutable std::atomic<std::uint32_t> version{0};
 };
 
 struct TensorState {
@@ -81,6 +84,9 @@ struct TensorState {
   Layout layout;
   /// For a view, the tensor that holds the storage. Null for that one itself.
   std::shared_ptr<const TensorState> base;
+  /// Views inherit it. A tape takes the views of one storage under different aliases for different
+  /// tensors, as an input and its `stop_gradient` are.
+  std::uint64_t alias = 0;
 
   int worker() const { return storage->spec.worker; }
 };
@@ -99,6 +105,8 @@ struct Handles {
   static Tensor tensor(const RuntimePtr& runtime, const BufferSpec& spec, DType type,
                        const Shape& shape);
   static Tensor view(const Tensor& tensor, const Layout& layout);
+  /// The same view, under an alias that is new.
+  static Tensor alias(const Tensor& tensor);
   /// The state that holds the tensor's storage, and that all its views refer to.
   static const std::shared_ptr<const TensorState>& whole(const Tensor& tensor) {
     return of(tensor).base ? tensor.state_->base : tensor.state_;
@@ -115,6 +123,7 @@ inline Tensor view_of(const Tensor& tensor, const Layout& layout) {
   return Handles::view(tensor, layout);
 }
 
+class Observer;
 class Recorder;
 
 /// The calling thread's guards.
@@ -123,6 +132,10 @@ struct ThreadChoices {
   int blas_handle = 0;
   int worker = 0;
   Recorder* recorder = nullptr;
+  /// The tape, from the start of a traced call to the end of its backward pass.
+  Observer* observer = nullptr;
+  /// Public ops go on that tape. It is false inside one, and in the backward pass.
+  bool is_tracing = false;
   /// As in `Command`.
   bool is_private = false;
 };

@@ -1,0 +1,43 @@
+// What a model that is only a forward pass takes, and what it returns.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include <troupe/ops/elementwise.hpp>
+
+namespace troupe {
+
+using NamedTensors = std::map<std::string, Tensor>;
+
+/// A model's weights and buffers, by name. A cheap, thread-safe handle.
+class Weights {
+ public:
+  Weights(NamedTensors tensors);
+
+  /// Throws if there is none of that name.
+  const Tensor& operator[](std::string_view name) const;
+  /// The same tensors, with this put before every name: `weights.within("layer1.")["bias"]`.
+  Weights within(std::string_view prefix) const;
+
+ private:
+  std::shared_ptr<const NamedTensors> tensors_;
+  std::string prefix_;
+};
+
+/// A trainer follows the mean: the sum of `values` over all shards, divided by that of `count`.
+struct Losses {
+  /// One for each item, such as a sample or a token.
+  Losses(Tensor values) : values(std::move(values)) {}
+  /// `count` is a number, or a tensor of one element, such as that of the labels that are not
+  /// ignored. Then `values` may be a sum already.
+  Losses(Tensor values, Value count) : values(std::move(values)), count(std::move(count)) {}
+
+  Tensor values;
+  std::optional<Value> count;
+};
+
+}  // namespace troupe

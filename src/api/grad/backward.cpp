@@ -1,0 +1,181 @@
+// Going through the tape from its end, and dropping each tensor as soon as it has been used.
+#include "api/grad/backward.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include <troupe/troupe.hpp>
+
+namespace troupe::detail {
+namespace {
+
+bool has_destination(const GradOptions& options, std::size_t input) {
+  return !options.into.empty() && options.into[input].defined();
+}
+
+}  // namespace
+
+void add_term(Gradient& gradient, const Layout& view, Tensor term) {
+  const Layout stretched = view.broadcast(term.shape()).value_or(view);
+  std::vector<int> summed, others;
+  Layout kept{.offset = view.offset};
+  for (int axis = 0; axis < stretched.rank(); ++axis) {
+    const bool repeats = stretched.shape[axis] != 1 && stretched.strides[axis] == 0;
+    (repeats ? summed : others).push_back(axis);
+    if (!repeats) kept.push_back(stretched.shape[axis], stretched.strides[axis]);
+  }
+  if (term.count() == 0) return;
+  if (summed.empty()) return gradient.add(stretched, std::move(term));
+
+  summed.insert(summed.end(), others.begin(), others.end());
+  term = permute(term, summed);
+  // The repeated axes are summed as one, as soon as the strides allow that.
+  for (;;) {
+    Shape folded{term.count() / kept.count()};
+    for (const Index size : kept.shape) folded.push_back(size);
+    if (const std::optional<Layout> layout = layout_of(term).reshaped(folded)) {
+      term = view_of(term, *layout);
+      break;
+    }
+    term = sum(term, 0,
+               into(term.worker().empty(axes_of(term.shape(), 1, term.rank()), wide_type(term))));
+  }
+  const bool fits = holds_sums_of(gradient.type(), term.dtype());
+  const std::optional<Room> room = fits && term.worker() == gradient.worker()
+                                       ? gradient.room_for(kept, /*can_add=*/false)
+                                       : std::nullopt;
+  const Tensor total =
+      room ? room->tensor : term.worker().empty(kept.shape, fits ? gradient.type() : term.dtype());
+  sum(term, 0, into(total));
+  if (!room) gradient.add(kept, total);
+}
+
+Backward::Backward(Tape& tape, std::vector<Gradient>& gradients, std::size_t step)
+    : tape_(tape),
+      gradients_(gradients),
+      number_(step),
+      step_(tape.steps[step]),
+      errors_(step_.outputs.size()) {}
+
+const Tensor& Backward::error(std::size_t output) {
+  if (output == 0 && constant_ && !errors_[0].defined()) {
+    const Gradient& gradient = gradients_[step_.outputs[0].variable];
+    errors_[0] = broadcast_to(gradient.worker().full({}, *constant_, gradient.type()),
+                              step_.outputs[0].layout.shape);
+  }
+  return errors_[output];
+}
+
+Tensor Backward::nearby(std::size_t number) {
+  const Tensor& tensor = saved_[number];
+  const bool is_far = tensor.defined() && tensor.worker() != error().worker();
+  return is_far ? tensor.to(error().worker()) : tensor;
+}
+
+void Backward::give(std::size_t input, Tensor term) {
+  if (wants(input)) terms_.emplace_back(input, std::move(term));
+}
+
+void Backward::give(std::size_t input, double constant) {
+  if (!wants(input)) return;
+  const auto& [variable, layout] = step_.inputs[input];
+  Gradient& gradient = gradients_[variable];
+  if (layout.repeats() || !gradient.is_whole(layout) || !gradient.try_set(constant))
+    give(input, broadcast_to(gradient.worker().full({}, constant, gradient.type()), layout.shape));
+}
+
+Room Backward::find_room(std::size_t input, bool can_add, bool widens) {
+  const auto& [variable, layout] = step_.inputs[input];
+  Gradient& gradient = gradients_[variable];
+  const DType type = widens ? gradient.type() : tape_.variables[variable].type;
+  const Worker worker = error().worker();
+  if (!layout.repeats() && type == gradient.type() && worker == gradient.worker()) {
+    if (std::optional<Room> room = gradient.room_for(layout, can_add)) return std::move(*room);
+  }
+  return {terms_.emplace_back(input, worker.empty(layout.shape, type)).second};
+}
+
+Into Backward::into(std::size_t input, bool widens) {
+  return wants(input) ? troupe::into(find_room(input, /*can_add=*/false, widens).tensor) : Into{};
+}
+
+// What an op has overwritten had no effect on anything later, so its gradient starts again.
+bool Backward::take_errors() {
+  const auto is_new = [&](const Place& place) {
+    const Variable& variable = tape_.variables[place.variable];
+    return variable.first_step == number_ && !variable.is_input;
+  };
+  bool is_reached = false;
+  for (std::size_t i = 0; i < errors_.size(); ++i) {
+    const Place& place = step_.outputs[i];
+    if (place.variable < 0 || !gradients_[place.variable].exists()) continue;
+    Gradient& gradient = gradients_[place.variable];
+    is_reached = true;
+    if (i == 0) constant_ = gradient.constant();
+    if (step_.rule && (i != 0 || !constant_)) errors_[i] = gradient.read(place.layout);
+    if (gradient.is_whole(place.layout)) {
+      gradient.reset();
+    } else if (!is_new(place)) {
+      if (errors_[i].defined()) errors_[i] = clone(errors_[i]);
+      gradient.zero(place.layout);
+    }
+  }
+  for (const Place& place : step_.outputs) {
+    if (place.variable >= 0 && is_new(place)) gradients_[place.variable].reset();
+  }
+  return is_reached;
+}
+
+void Backward::run() {
+  if ((!take_errors() && !step_.is_joint) || !step_.rule) {
+    for (const SavedTensors::Slot slot : step_.saved) tape_.release_saved(slot);
+    return;
+  }
+  for (const SavedTensors::Slot slot : step_.saved)
+    saved_.push_back(tape_.take_saved(slot, step_.name));
+  step_.rule(*this);
+  saved_.clear();
+  errors_.clear();
+  for (auto& [input, term] : terms_) {
+    const Place& place = step_.inputs[input];
+    add_term(gradients_[place.variable], place.layout, std::move(term));
+  }
+}
+
+Tensors send_backward(Tape& tape, const std::vector<Shape>& shapes, const GradOptions& options,
+                      const std::function<void(std::vector<Gradient>&)>& seed) {
+  const Tape::Scope scope(tape, /*traces=*/false);
+  std::vector<Gradient> gradients(tape.variables.begin(), tape.variables.end());
+  const auto is_direct = [&](std::size_t input) {
+    return has_destination(options, input) && options.into[input].is_contiguous() &&
+           !options.into[input].is_pinned() && !tape.variables[input].is_written;
+  };
+  for (std::size_t input = 0; input < shapes.size(); ++input) {
+    if (has_destination(options, input)) tape.saved.copy_before_write(options.into[input]);
+    if (is_direct(input)) gradients[input].keep_in(options.into[input], options.adds);
+  }
+  seed(gradients);
+
+  // An input's gradient is complete once the first step that used it has been passed.
+  const auto steps_before = [&](std::size_t input) {
+    return tape.variables[input].first_step.value_or(tape.steps.size());
+  };
+  std::vector<std::size_t> order(shapes.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater{}, steps_before);
+  Tensors results(shapes.size());
+  std::size_t step = tape.steps.size();
+  for (const std::size_t input : order) {
+    while (step > steps_before(input)) Backward(tape, gradients, --step).run();
+    Tensor& result = results[input] = gradients[input].finish(shapes[input]);
+    if (has_destination(options, input) && !is_direct(input)) {
+      const Tensor& to = options.into[input];
+      result = options.adds ? add_(to, cast(result, to.dtype())) : copy_(to, result);
+    }
+    if (options.on_ready) options.on_ready(input, result);
+  }
+  while (step > 0) Backward(tape, gradients, --step).run();
+  return results;
+}
+
+}  // namespace troupe::detail

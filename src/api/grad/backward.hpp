@@ -1,0 +1,63 @@
+// What an op's gradient rule is given, and how it hands back its terms.
+#pragma once
+
+#include <troupe/grad.hpp>
+
+#include "api/grad/gradient.hpp"
+
+namespace troupe::detail {
+
+/// Inputs, outputs and saved tensors go by their positions in the `TracedOp`.
+class Backward {
+ public:
+  Backward(Tape& tape, std::vector<Gradient>& gradients, std::size_t step);
+
+  /// The gradient with respect to an output. Undefined if none reaches it, which cannot be so for
+  /// an op's only output. It must not be written.
+  const Tensor& error(std::size_t output = 0);
+  /// Set if all elements of the first output's error are known to have this value.
+  std::optional<double> constant() const { return constant_; }
+  const Tensor& saved(std::size_t number) const { return saved_[number]; }
+  /// A saved tensor on the error's worker, where the op may have read it from another.
+  Tensor nearby(std::size_t number);
+
+  /// Whether this input is traced. The calls below do nothing for one that is not.
+  bool wants(std::size_t input) const { return step_.inputs[input].variable >= 0; }
+  /// Only of an input that it wants.
+  const Shape& shape(std::size_t input) const { return step_.inputs[input].layout.shape; }
+
+  /// The term may have a shape that the input broadcasts to, and another type or worker.
+  void give(std::size_t input, Tensor term);
+  void give(std::size_t input, double constant);
+  /// Where an op on the error's worker must write the term, in the input's type. With `widens`, it
+  /// may be f32 for a half type.
+  Into into(std::size_t input, bool widens = false);
+  /// The same for an op that widens, and can also add. The input must be wanted.
+  Room room(std::size_t input) { return find_room(input, /*can_add=*/true, /*widens=*/true); }
+
+  /// Calls the rule, if the step needs that.
+  void run();
+
+ private:
+  Room find_room(std::size_t input, bool can_add, bool widens);
+  bool take_errors();
+
+  Tape& tape_;
+  std::vector<Gradient>& gradients_;
+  std::size_t number_;
+  const TapeStep& step_;
+  Tensors errors_, saved_;
+  std::optional<double> constant_;
+  /// They are added after the rule, since some are written only during it.
+  std::vector<std::pair<std::size_t, Tensor>> terms_;
+};
+
+/// Adds a term for this view of a variable, summing over the axes that the view repeats.
+void add_term(Gradient& gradient, const Layout& view, Tensor term);
+
+/// Sends the backward pass, and returns the gradients of the tape's inputs, which have these
+/// shapes. `seed` gives the outputs their errors.
+Tensors send_backward(Tape& tape, const std::vector<Shape>& shapes, const GradOptions& options,
+                      const std::function<void(std::vector<Gradient>&)>& seed);
+
+}  // namespace troupe::detail

@@ -1,0 +1,94 @@
+// Checking the arguments of a traced call, and of its backward pass.
+#include "api/grad/pullback.hpp"
+
+#include <troupe/troupe.hpp>
+
+#include "api/grad/backward.hpp"
+#include "schedule/touched.hpp"
+
+namespace troupe::detail {
+namespace {
+
+constexpr const char* transform_name = "value_and_grad";
+
+void check_destinations(const Tape& tape, const std::vector<Shape>& shapes,
+                        const GradOptions& options) {
+  if (options.into.empty()) return;
+  if (options.into.size() != shapes.size()) {
+    throw Error(ErrorCode::invalid_argument,
+                fmt::format("{}: there are {} inputs, but `into` has {} tensors", transform_name,
+                            shapes.size(), options.into.size()));
+  }
+  Touched written;
+  for (std::size_t i = 0; i < shapes.size(); ++i) {
+    const Tensor& to = options.into[i];
+    if (!to.defined()) continue;
+    const Call call(transform_name, {&to});
+    const Variable& input = tape.variables[i];
+    if (to.shape() != shapes[i] || to.worker() != input.worker ||
+        !holds_sums_of(to.dtype(), input.type)) {
+      call.reject("the gradient of input {} needs a place of {}{} on worker {}", i,
+                  to_string(input.type), to_string(shapes[i]), input.worker.index());
+    }
+    call.require_writable(to);
+    if (options.adds || !to.is_contiguous()) continue;
+    const Operand operand = operand_of(writing(to));
+    if (written.conflicts(operand))
+      call.reject("the place for gradient {} overlaps another; set `adds` to sum them", i);
+    written.add(operand);
+  }
+}
+
+}  // namespace
+
+struct Pullback::State {
+  Tape tape;
+  /// Of the inputs, which are the first variables.
+  std::vector<Shape> shapes;
+  std::vector<Place> outputs;
+};
+
+Pullback::Pullback(const std::function<Tensors(const Tensors&)>& function, const Tensors& inputs)
+    : state_(std::make_unique<State>()) {
+  if (thread_choices().is_tracing) {
+    throw Error(ErrorCode::invalid_argument,
+                "value_and_grad: it is called inside another, and second derivatives are not "
+                "supported");
+  }
+  Tape& tape = state_->tape;
+  const Tape::Scope scope(tape, /*traces=*/true);
+  Tensors own;
+  for (const Tensor& input : inputs) {
+    Call(transform_name, {&input}).require_floating(input);
+    own.push_back(tape.add_alias(input, /*is_input=*/true));
+    state_->shapes.push_back(input.shape());
+  }
+  outputs = function(own);
+  for (const Tensor& output : outputs)
+    state_->outputs.push_back(tape.place_of(output, transform_name));
+}
+
+Pullback::Pullback(Pullback&& other) noexcept = default;
+Pullback& Pullback::operator=(Pullback&& other) noexcept = default;
+Pullback::~Pullback() = default;
+
+Tensors Pullback::backward(const Tensors& errors, const GradOptions& options) {
+  const std::unique_ptr<State> state = std::move(state_);
+  check_destinations(state->tape, state->shapes, options);
+  const auto seed = [&](std::vector<Gradient>& gradients) {
+    for (std::size_t i = 0; i < state->outputs.size(); ++i) {
+      const auto& [variable, layout] = state->outputs[i];
+      if (variable < 0) continue;
+      Gradient& gradient = gradients[variable];
+      if (!errors.empty()) {
+        if (errors[i].defined()) add_term(gradient, layout, errors[i]);
+      } else if (layout.repeats() || !gradient.is_whole(layout) || !gradient.try_set(1)) {
+        add_term(gradient, layout,
+                 broadcast_to(gradient.worker().full({}, 1, gradient.type()), layout.shape));
+      }
+    }
+  };
+  return send_backward(state->tape, state->shapes, options, seed);
+}
+
+}  // namespace troupe::detail

@@ -1,0 +1,80 @@
+// This thread's writes are seen one by one. Those of others show in a storage's version.
+#include "api/grad/saved_tensors.hpp"
+
+#include <troupe/ops/copy.hpp>
+
+namespace troupe::detail {
+
+bool may_share(const Layout& a, const Layout& b) {
+  return a.range(DType::u8).overlaps(b.range(DType::u8)) && !a.interleaves(b);
+}
+
+SavedTensors::~SavedTensors() {
+  for (const auto& [storage, watch] : watches_) --storage->watchers;
+}
+
+SavedTensors::Slot SavedTensors::add(Tensor tensor) {
+  tensors_.emplace_back();
+  replace(size() - 1, std::move(tensor));
+  return size() - 1;
+}
+
+void SavedTensors::replace(Slot slot, Tensor tensor) {
+  if (tensor.defined()) {
+    const Storage* storage = Handles::of(tensor).storage;
+    Watch& watch = watches_[storage];
+    if (watch.in_use++ == 0) {
+      ++storage->watchers;
+      watch.version = storage->version;
+    }
+    watch.slots.push_back(slot);
+  }
+  const Tensor old = std::exchange(tensors_[slot], std::move(tensor));
+  if (!old.defined()) return;
+  const auto watch = watches_.find(Handles::of(old).storage);
+  if (--watch->second.in_use != 0) return;
+  --watch->first->watchers;
+  watches_.erase(watch);
+}
+
+Tensor SavedTensors::take(Slot slot, const char* name) {
+  Tensor tensor = tensors_[slot];
+  const Storage* storage = tensor.defined() ? Handles::of(tensor).storage : nullptr;
+  if (storage != nullptr && watches_.at(storage).version != storage->version) {
+    throw Error(ErrorCode::invalid_argument,
+                fmt::format("{}: its gradient needs {}, whose storage has been written since, from "
+                            "outside the traced call; give it a clone",
+                            name, describe(tensor)));
+  }
+  release(slot);
+  return tensor;
+}
+
+std::vector<SavedTensors::Slot> SavedTensors::slots_in(const Storage& storage,
+                                                       const Layout& layout) const {
+  std::vector<Slot> found;
+  const auto watch = watches_.find(&storage);
+  if (watch == watches_.end()) return found;
+  for (const Slot slot : watch->second.slots) {
+    const Tensor& tensor = tensors_[slot];
+    if (tensor.defined() && Handles::of(tensor).storage == &storage &&
+        may_share(layout_of(tensor), layout))
+      found.push_back(slot);
+  }
+  return found;
+}
+
+bool SavedTensors::holds_part_of(const Storage& storage, const Layout& layout) const {
+  return !slots_in(storage, layout).empty();
+}
+
+void SavedTensors::copy_before_write(const Tensor& target) {
+  for (const Slot slot : slots_in(*Handles::of(target).storage, layout_of(target)))
+    replace(slot, clone(take(slot, "value_and_grad")));
+}
+
+void SavedTensors::note_version(const Storage& storage) {
+  if (const auto watch = watches_.find(&storage); watch != watches_.end()) ++watch->second.version;
+}
+
+}  // namespace troupe::detail

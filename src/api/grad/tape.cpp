@@ -1,0 +1,184 @@
+// Finding tensors among the variables, and refusing what cannot be differentiated.
+#include "api/grad/tape.hpp"
+
+#include <algorithm>
+
+#include <troupe/ops/copy.hpp>
+
+namespace troupe::detail {
+namespace {
+
+auto variable_key(const Tensor& tensor) {
+  const TensorState& state = Handles::of(tensor);
+  return std::tuple<const RuntimeState*, BufferId, std::uint64_t>(
+      state.storage->runtime.get(), state.storage->spec.id, state.alias);
+}
+
+bool may_be_traced(const Tensor& tensor) {
+  return tensor.defined() && is_floating(tensor.dtype()) && tensor.count() != 0;
+}
+
+Range elements_of(const Variable& variable) {
+  return Layout::row_major({variable.count}, variable.offset).range(DType::u8);
+}
+
+[[noreturn]] void refuse_on_tape(const char* name, const std::string& why) {
+  throw Error(ErrorCode::invalid_argument, fmt::format("{}: {}", name, why));
+}
+
+}  // namespace
+
+Tape::Scope::Scope(Tape& tape, bool traces)
+    : outer_(std::exchange(thread_choices().observer, &tape)),
+      outer_traces_(std::exchange(thread_choices().is_tracing, traces)) {}
+
+Tape::Scope::~Scope() {
+  thread_choices().observer = outer_;
+  thread_choices().is_tracing = outer_traces_;
+}
+
+Tensor Tape::add_alias(const Tensor& tensor, bool is_input) {
+  const TracingPause pause;
+  Tensor alias = Handles::alias(contiguous(tensor));
+  numbers_[variable_key(alias)] = static_cast<int>(variables.size());
+  variables.push_back({.worker = alias.worker(),
+                       .type = alias.dtype(),
+                       .offset = alias.offset(),
+                       .count = alias.count(),
+                       .is_input = is_input,
+                       .is_copy = is_input && !tensor.is_contiguous()});
+  return alias;
+}
+
+Place Tape::place_of(const Tensor& tensor, const char* name) const {
+  if (!may_be_traced(tensor)) return {};
+  const auto found = numbers_.find(variable_key(tensor));
+  if (found == numbers_.end()) return {};
+  const Variable& variable = variables[found->second];
+  Place place{found->second, layout_of(tensor)};
+  if (!elements_of(variable).contains(place.layout.range(DType::u8)))
+    refuse_on_tape(name, "a storage_view reaches beyond the input that is being differentiated");
+  place.layout.offset -= variable.offset;
+  return place;
+}
+
+bool Tape::reaches_variable(const Tensor& tensor, bool but_its_own) const {
+  const auto [runtime, id, alias] = variable_key(tensor);
+  return std::any_of(
+      numbers_.lower_bound({runtime, id, 0}), numbers_.lower_bound({runtime, id + 1, 0}),
+      [&, own = alias](const auto& known) {
+        return (!but_its_own || std::get<2>(known.first) != own) &&
+               elements_of(variables[known.second]).overlaps(layout_of(tensor).range(DType::u8));
+      });
+}
+
+void Tape::prepare_write(const Tensor& target, bool is_traced, const char* name) {
+  if (!target.defined()) return;
+  const int own = place_of(target, name).variable;
+  if (reaches_variable(target, /*but_its_own=*/true) ||
+      (is_traced && own < 0 && may_be_traced(target) && Handles::of(target).alias != 0)) {
+    refuse_on_tape(name, fmt::format("it writes {}, which shares its memory with an input or a "
+                                     "stop_gradient; write to a clone",
+                                     describe(target)));
+  }
+  if (own >= 0 && variables[own].is_copy)
+    refuse_on_tape(name, "it writes an input that is not contiguous; write to a clone");
+  const std::shared_ptr<void> done(nullptr, [this](void* /*nothing*/) { is_copying_ = false; });
+  is_copying_ = true;
+  saved.copy_before_write(target);
+}
+
+void Tape::add_step(TapeStep step, const Tensors& results) {
+  for (const Tensor& result : results) {
+    if (step.rule && may_be_traced(result) &&
+        numbers_.emplace(variable_key(result), variables.size()).second) {
+      const std::size_t count = Handles::of(result).storage->spec.bytes / size_of(result.dtype());
+      variables.push_back({result.worker(), result.dtype(), 0, static_cast<Index>(count)});
+    }
+    step.outputs.push_back(place_of(result, step.name));
+  }
+  bool matters = step.is_joint;
+  for (const std::vector<Place>* places : {&step.inputs, &step.outputs}) {
+    for (const Place& place : *places) {
+      if (place.variable < 0) continue;
+      Variable& variable = variables[place.variable];
+      if (!variable.first_step) variable.first_step = steps.size();
+      if (places == &step.inputs) variable.elements_read += place.layout.count();
+      variable.is_written = variable.is_written || places == &step.outputs;
+      matters = true;
+    }
+  }
+  if (matters) steps.push_back(std::move(step));
+}
+
+void Tape::check_command(const char* name, std::span<const Use> uses) const {
+  bool reads_variable = false, writes_variable = false, writes_floating = false;
+  for (const Use& use : uses) {
+    const Tensor& tensor = *use.tensor;
+    const bool writes = use.access != Access::read;
+    if (writes && saved.holds_part_of(*Handles::of(tensor).storage, operand_of(use).layout)) {
+      refuse_on_tape(name,
+                     fmt::format("it writes {}, which the backward pass needs; write to a clone",
+                                 describe(tensor)));
+    }
+    if (!thread_choices().is_tracing) continue;
+    reads_variable = reads_variable || place_of(tensor, name).variable >= 0;
+    writes_variable = writes_variable || (writes && reaches_variable(tensor, false));
+    writes_floating = writes_floating || (writes && may_be_traced(tensor));
+  }
+  if (!writes_variable && !(reads_variable && writes_floating)) return;
+  refuse_on_tape(name,
+                 std::string_view(name).ends_with("_grad")
+                     ? "it has no gradient rule, since second derivatives are not supported; "
+                       "give it a stop_gradient"
+                     : "it has no gradient rule, but uses a tensor that is being "
+                       "differentiated; use with_gradient, or give it a stop_gradient to read");
+}
+
+void Tape::note_made(const Tensor& tensor) {
+  if (open_ && !is_copying_) open_->note_made(tensor);
+}
+
+void Tape::note_op(const Call& call, const Op& op, std::span<const Use> uses, Index index_limit) {
+  check_command(call.name(), uses);
+  if (open_) open_->note_op(call, op, uses, index_limit);
+}
+
+void Tape::note_task(const char* name, std::span<const Use> uses) {
+  check_command(name, uses);
+  for (const Use& use : uses) {
+    if (open_ && use.access != Access::read) open_->seal(*use.tensor);
+  }
+}
+
+bool Tape::begin_recomputation() {
+  if (open_) return false;
+  open_.emplace(saved);
+  open_from_ = saved.size();
+  return true;
+}
+
+void Tape::end_recomputation() {
+  if (!open_) return;
+  open_->close();
+  if (saved.size() != open_from_) recomputations_.emplace(open_from_, std::move(*open_));
+  open_.reset();
+}
+
+Recomputation* Tape::recomputation_of(SavedTensors::Slot slot) {
+  const auto next = recomputations_.upper_bound(slot);
+  Recomputation* part = next == recomputations_.begin() ? nullptr : &std::prev(next)->second;
+  return part != nullptr && part->has_dropped(slot) ? part : nullptr;
+}
+
+Tensor Tape::take_saved(SavedTensors::Slot slot, const char* name) {
+  if (Recomputation* part = recomputation_of(slot)) part->replay();
+  return saved.take(slot, name);
+}
+
+void Tape::release_saved(SavedTensors::Slot slot) {
+  if (Recomputation* part = recomputation_of(slot)) part->forget(slot);
+  saved.release(slot);
+}
+
+}  // namespace troupe::detail

@@ -1,0 +1,113 @@
+// What a traced call has done, as steps that the backward pass goes through in reverse.
+//
+// A gradient is laid out as its tensor's storage is. So a view's gradient is the same view of that,
+// and views need no rules.
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "api/grad/recomputation.hpp"
+#include "api/send/observer.hpp"
+
+namespace troupe::detail {
+
+class Backward;
+using Rule = std::function<void(Backward&)>;
+
+/// A stretch of a storage, under one alias, that depends on the inputs.
+struct Variable {
+  Worker worker;
+  DType type;
+  /// In the storage's elements.
+  Index offset, count;
+  /// The first step that reads or writes it.
+  std::optional<std::size_t> first_step{};
+  /// By all steps together.
+  Index elements_read = 0;
+  bool is_input = false;
+  bool is_written = false;
+  /// It stands in for an input that is not contiguous, which a write would not reach.
+  bool is_copy = false;
+};
+
+/// A tensor, as a view of a variable.
+struct Place {
+  /// -1 for a constant.
+  int variable = -1;
+  /// Its offset counts from the variable's.
+  Layout layout{};
+};
+
+struct TapeStep {
+  const char* name;
+  std::vector<Place> inputs{}, outputs{};
+  std::vector<SavedTensors::Slot> saved{};
+  Rule rule{};
+  /// Other ranks wait for its rule, so that runs even if no gradient reaches it.
+  bool is_joint = false;
+};
+
+class Tape final : public Observer {
+ public:
+  /// While it lives, this is the calling thread's tape.
+  class Scope {
+   public:
+    Scope(Tape& tape, bool traces);
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope();
+
+   private:
+    Observer* outer_;
+    bool outer_traces_;
+  };
+
+  /// The thread must have one.
+  static Tape& current() { return dynamic_cast<Tape&>(*thread_choices().observer); }
+
+  /// A contiguous view of `tensor`, or a copy, that is a new variable.
+  Tensor add_alias(const Tensor& tensor, bool is_input);
+  /// Undefined, empty and integer tensors are constants.
+  Place place_of(const Tensor& tensor, const char* name) const;
+  /// Before an op writes `target`. It throws if the tape cannot follow that.
+  void prepare_write(const Tensor& target, bool is_traced, const char* name);
+  /// The results become variables, unless the step has no rule.
+  void add_step(TapeStep step, const Tensors& results);
+
+  /// False if one is open already.
+  bool begin_recomputation();
+  void end_recomputation();
+  /// As in `SavedTensors`, but these know of those that are to be recomputed.
+  Tensor take_saved(SavedTensors::Slot slot, const char* name);
+  void release_saved(SavedTensors::Slot slot);
+
+  void note_made(const Tensor& tensor) override;
+  void note_op(const Call& call, const Op& op, std::span<const Use> uses,
+               Index index_limit) override;
+  void note_task(const char* name, std::span<const Use> uses) override;
+  void note_version(const Storage& storage) override { saved.note_version(storage); }
+
+  std::vector<Variable> variables;
+  std::vector<TapeStep> steps;
+  SavedTensors saved;
+
+ private:
+  using Key = std::tuple<const RuntimeState*, BufferId, std::uint64_t>;
+
+  /// Whether a write to it would change a variable. With `but_its_own`, one of another alias.
+  bool reaches_variable(const Tensor& tensor, bool but_its_own) const;
+  /// Refuses a command that would lose a gradient, or spoil a saved tensor.
+  void check_command(const char* name, std::span<const Use> uses) const;
+  Recomputation* recomputation_of(SavedTensors::Slot slot);
+
+  std::map<Key, int> numbers_;
+  /// By their first slot.
+  std::map<SavedTensors::Slot, Recomputation> recomputations_;
+  std::optional<Recomputation> open_;
+  SavedTensors::Slot open_from_ = 0;
+  /// The copies that keep saved tensors from a write are not recomputed.
+  bool is_copying_ = false;
+};
+
+}  // namespace troupe::detail

@@ -1,0 +1,103 @@
+// The public calls that start a tape, or change what goes on it.
+#include <troupe/troupe.hpp>
+
+#include "api/grad/pullback.hpp"
+#include "api/grad/traced_op.hpp"
+
+namespace troupe {
+
+using detail::Call;
+
+namespace {
+
+[[noreturn]] void reject_transform(const char* name, const std::string& why) {
+  throw Error(ErrorCode::invalid_argument, fmt::format("{}: {}", name, why));
+}
+
+// The inputs and then the outputs are saved.
+void apply_users_rule(detail::Backward& back, const GradientRule& rule, std::size_t input_count,
+                      std::size_t output_count) {
+  Tensors inputs, outputs, errors;
+  for (std::size_t i = 0; i < input_count; ++i) inputs.push_back(back.saved(i));
+  for (std::size_t i = 0; i < output_count; ++i) {
+    const Tensor& output = outputs.emplace_back(back.saved(input_count + i));
+    // A kernel of the user's may count on this.
+    errors.push_back(back.error(i).defined() ? contiguous(back.error(i))
+                                             : fill_(empty_like(output), 0));
+  }
+  const Tensors terms = rule(errors, inputs, outputs);
+  if (terms.size() != inputs.size()) {
+    reject_transform("with_gradient",
+                     fmt::format("there are {} inputs, but the rule gave {} gradients",
+                                 inputs.size(), terms.size()));
+  }
+  for (std::size_t i = 0; i < terms.size(); ++i) {
+    if (!terms[i].defined() || !back.wants(i)) continue;
+    if (terms[i].shape() != inputs[i].shape() || !is_floating(terms[i].dtype())) {
+      reject_transform("with_gradient",
+                       fmt::format("input {} is {}, but the rule gave it {}", i,
+                                   detail::describe(inputs[i]), detail::describe(terms[i])));
+    }
+    back.give(i, terms[i]);
+  }
+}
+
+}  // namespace
+
+ValueAndGrad value_and_grad(const std::function<Tensor(const Tensors&)>& function,
+                            const Tensors& inputs, const GradOptions& options) {
+  if (!function) reject_transform("value_and_grad", "the function is empty");
+  detail::Pullback pullback([&](const Tensors& own) { return Tensors{function(own)}; }, inputs);
+  Tensor value = std::exchange(pullback.outputs, {})[0];
+  if (!value.defined() || !is_floating(value.dtype()))
+    reject_transform("value_and_grad", "the function must return a tensor of a floating type");
+  if (value.rank() != 0) value = sum(value);
+  return {value, pullback.backward({}, options)};
+}
+
+Tensor stop_gradient(const Tensor& x) {
+  const Call call("stop_gradient", {&x});
+  return detail::is_tracing() ? detail::Handles::alias(x) : x;
+}
+
+Tensors with_gradient(const std::function<Tensors(const Tensors&)>& function, GradientRule rule,
+                      const Tensors& inputs) {
+  if (!function || !rule) reject_transform("with_gradient", "the function or the rule is empty");
+  Tensors constants;
+  for (const Tensor& input : inputs) {
+    detail::Handles::of(input, "with_gradient");
+    constants.push_back(stop_gradient(input));
+  }
+  Tensors outputs = function(constants);
+  if (!detail::is_tracing()) return outputs;
+
+  for (const Tensor& output : outputs) {
+    detail::Handles::of(output, "with_gradient");
+    if (detail::is_traced(output)) {
+      reject_transform("with_gradient",
+                       "the function uses a tensor that is being differentiated, and not through "
+                       "its argument; list that among the inputs");
+    }
+  }
+  detail::TracedOp op("with_gradient", inputs, {}, inputs);
+  if (!op.is_traced()) return outputs;
+  for (Tensor& output : outputs)
+    output = detail::Tape::current().add_alias(output, /*is_input=*/false);
+  op.finish(outputs, outputs,
+            [rule = std::move(rule), ins = inputs.size(), outs = outputs.size()](
+                detail::Backward& back) { apply_users_rule(back, rule, ins, outs); });
+  return outputs;
+}
+
+void detail::call_recomputed(const std::function<void()>& function) {
+  if (!is_tracing() || !Tape::current().begin_recomputation()) return function();
+  try {
+    function();
+  } catch (...) {
+    Tape::current().end_recomputation();
+    throw;
+  }
+  Tape::current().end_recomputation();
+}
+
+}  // namespace troupe

@@ -1,0 +1,26 @@
+// Finding a weight by its name.
+#include <troupe/weights.hpp>
+
+#include "train/settings.hpp"
+
+namespace troupe {
+
+Weights::Weights(NamedTensors tensors)
+    : tensors_(std::make_shared<const NamedTensors>(std::move(tensors))) {}
+
+const Tensor& Weights::operator[](std::string_view name) const {
+  detail::require_of("Weights", tensors_ != nullptr, "it has been moved from");
+  const std::string whole = prefix_ + std::string(name);
+  const auto found = tensors_->find(whole);
+  detail::require_of("Weights", found != tensors_->end(), "there is no weight or buffer named {}",
+                     whole);
+  return found->second;
+}
+
+Weights Weights::within(std::string_view prefix) const {
+  Weights part = *this;
+  part.prefix_ += prefix;
+  return part;
+}
+
+}  // namespace troupe

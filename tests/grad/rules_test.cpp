@@ -1,0 +1,203 @@
+// Every op's gradient rule, against finite differences. tests/scripts/differentiated_ops.sh checks
+// that none is left out.
+#include "support/array.hpp"
+
+namespace troupe::test {
+namespace {
+
+TROUPE_BACKEND_SUITE(Rules);
+
+class RuleCheck {
+ public:
+  explicit RuleCheck(const Worker& worker) : worker(worker), cases_(worker, 16) {}
+
+  /// The inputs have these shapes, any strides, and values from 0.2 to 2 with either sign.
+  void operator()(const char* what, const std::vector<Sizes>& shapes,
+                  Tensor (*function)(const Tensors&)) {
+    Tensors inputs;
+    for (const Sizes& sizes : shapes) {
+      Array array = cases_.values(sizes, DType::f64, 0.2, 2);
+      for (double& value : array.values) value *= cases_.one_in(2) ? -1 : 1;
+      inputs.push_back(cases_.place(array, DType::f64));
+    }
+    EXPECT_NO_THROW(check_gradients(function, inputs, {.most_elements = 12})) << what;
+    // check_gradients passes contiguous copies, and gives each element of the result its own
+    // weight.
+    const auto spelled_out = [&](const Tensors& x) {
+      const Tensor y = function(x);
+      return y * fill_(y.worker().empty(y.shape(), y.dtype()), 1);
+    };
+    Tensors copies;
+    for (const Tensor& input : inputs) copies.push_back(clone(input));
+    const Tensors wanted = value_and_grad(spelled_out, copies).gradients;
+    const Tensors got = value_and_grad(function, inputs).gradients;
+    for (std::size_t i = 0; i < got.size(); ++i)
+      EXPECT_TRUE(matches(got[i], download(wanted[i]), {1e-9, 1e-9})) << what << ", input " << i;
+  }
+
+  Worker worker;
+
+ private:
+  Cases cases_;
+};
+
+#define RULE(expression, ...)                         \
+  check(#expression, std::vector<Sizes>{__VA_ARGS__}, \
+        [](const Tensors& x) -> Tensor { return expression; })
+
+Tensor indices(const Tensor& beside, const std::vector<int>& values) {
+  return vector_on<int>(beside.worker(), values);
+}
+
+TEST_P(Rules, ElementwiseOpsOfOneArgument) {
+  RuleCheck check(worker());
+  const Sizes any{3, 5};
+  RULE(neg(x[0]), any);
+  RULE(abs(x[0]), any);
+  RULE(exp(x[0]), any);
+  RULE(log(abs(x[0])), any);
+  RULE(log_floored(x[0]), any);
+  RULE(sqrt(abs(x[0])), any);
+  RULE(rsqrt(abs(x[0])), any);
+  RULE(sin(x[0]), any);
+  RULE(cos(x[0]), any);
+  RULE(erf(x[0]), any);
+  RULE(relu(x[0]), any);
+  RULE(sigmoid(x[0]), any);
+  RULE(tanh(x[0]), any);
+  RULE(gelu(x[0]), any);
+  RULE(exact_gelu(x[0]), any);
+  RULE(silu(x[0]), any);
+}
+
+TEST_P(Rules, ElementwiseOpsThatBroadcast) {
+  RuleCheck check(worker());
+  const Sizes whole{2, 3, 4}, row{4}, column{3, 1}, scalar{};
+  RULE(add(x[0], x[1]), whole, column);
+  RULE(sub(x[0], x[1]), row, column);
+  RULE(mul(x[0], x[1]), whole, scalar);
+  RULE(div(x[0], x[1]), row, whole);
+  RULE((3 - x[0]) / 2 * -0.5 + 2 / x[0], whole);
+  RULE(axpby(x[0], x[1], x[2], x[3]), scalar, whole, column, row);
+  RULE(axpby(2, x[0], -3, x[1]), whole, whole);
+  RULE(maximum(x[0], x[1]), whole, row);
+  RULE(minimum(x[0], x[1]), column, row);
+  RULE(clamp(x[0], x[1], x[2]), whole, row, column);
+  RULE(clamp(x[0], -1, 1), whole);
+  RULE(pow(abs(x[0]), x[1]), whole, row);
+  RULE(pow(x[0], 3) + pow(2, x[0]) + pow(x[0], 0), row);
+  RULE(where(x[0] > 0, x[1], x[2]), whole, row, column);
+  RULE(add_(clone(x[0]), x[1]), whole, row);
+  RULE(sub_(clone(x[0]), x[1]), whole, whole);
+  RULE(mul_(clone(x[0]), x[1]), whole, column);
+  RULE(div_(clone(x[0]), x[1]), whole, row);
+  RULE(x[0] * x[0] + x[0], whole);
+}
+
+TEST_P(Rules, ViewsAndCopies) {
+  RuleCheck check(worker());
+  const Sizes whole{2, 3, 4};
+  RULE(x[0], whole);
+  RULE(slice(x[0], 2, 1, 4, 2), whole);
+  RULE(select(x[0], 1, 2), whole);
+  RULE(reshape(contiguous(x[0]), {6, 4}), whole);
+  RULE(exp(permute(x[0], {2, 0, 1})), whole);
+  RULE(contiguous(transpose(exp(x[0]))), whole);
+  RULE(broadcast_to(unsqueeze(x[0], 1), {2, 5, 3, 4}), whole);
+  RULE(squeeze(x[0], 1), {2, 1, 4});
+  RULE(split(x[0], 2, 2)[0] * split(x[0], 2, 2)[1], whole);
+  RULE(storage_view(exp(x[0])), whole);
+  RULE(cast(clone(x[0]), DType::f64), whole);
+  RULE(copy_(empty_like(x[0]), x[1]), whole, {3, 1});
+  RULE(fill_(exp(x[0]), 2) * x[0], whole);
+  RULE(concatenate({x[0], x[1], x[0]}, 1), whole, {2, 1, 4});
+  RULE(concatenate({x[0], x[1]}, 1), whole, {2, 0, 4});
+}
+
+TEST_P(Rules, Reductions) {
+  RuleCheck check(worker());
+  const Sizes whole{2, 3, 4};
+  RULE(sum(x[0]), whole);
+  RULE(sum(x[0], 1), whole);
+  RULE(mean(x[0]), whole);
+  RULE(mean(x[0], keep(-1)) * x[0], whole);
+  RULE(norm(x[0]), whole);
+  RULE(norm(x[0], 0), whole);
+  RULE(cumsum(x[0], 1), whole);
+  RULE(cumsum(x[0]), whole);
+  RULE(max(x[0]), whole);
+  RULE(max(x[0], 1), whole);
+  RULE(min(x[0], keep(0)), whole);
+  RULE(max_with_position(x[0], -1).values, whole);
+  RULE(top_k(x[0], 2, 1).values, whole);
+  RULE(top_k(x[0], 3).values, whole);
+}
+
+TEST_P(Rules, Products) {
+  RuleCheck check(worker());
+  RULE(matmul(x[0], x[1]), {3, 4}, {4, 2});
+  RULE(matmul(x[0], x[1]), {4}, {4});
+  RULE(matmul(x[0], x[1]), {4}, {2, 4, 3});
+  RULE(matmul(x[0], x[1]), {2, 3, 4}, {4});
+  RULE(matmul(x[0], x[1]), {2, 3, 4}, {4, 2});
+  RULE(matmul(x[0], x[1]), {2, 1, 3, 4}, {3, 4, 2});
+  RULE(matmul(x[0], transpose(x[0])), {3, 4});
+  RULE(matmul(x[0], x[1]), {3, 0}, {0, 2});
+  RULE(matmul(x[0], x[1], {.alpha = 2, .beta = -3}, into(clone(x[2]))), {3, 4}, {4, 2}, {3, 2});
+  RULE(linear(x[0], x[1]), {4}, {2, 4});
+  RULE(linear(x[0], transpose(x[1]), x[2]), {2, 3, 4}, {4, 5}, {5});
+  RULE(linear(x[0], x[1], x[2], Activation::relu), {3, 4}, {5, 4}, {5});
+  RULE(linear(x[0], x[1], x[2], Activation::gelu), {3, 4}, {5, 4}, {5});
+  RULE(linear(x[0], x[1], x[2], Activation::sigmoid), {3, 4}, {5, 4}, {5});
+}
+
+Tensor descended(const Tensors& x) {
+  const Tensor weights = clone(x[0]), velocity = clone(x[1]);
+  sgd_(weights, velocity, x[2], x[3], 0.9);
+  return weights * velocity;
+}
+
+TEST_P(Rules, LayersAndLosses) {
+  RuleCheck check(worker());
+  const Sizes rows{3, 5}, row{5};
+  RULE(softmax(x[0]), rows);
+  RULE(log_softmax(transpose(x[0])), rows);
+  RULE(layer_norm(x[0], x[1], x[2]), {2, 3, 5}, row, row);
+  RULE(layer_norm(x[0]), rows);
+  RULE(layer_norm(x[0], x[1], x[1]) + layer_norm(x[0], {}, x[1]), rows, row);
+  RULE(rms_norm(x[0], x[1], 0.1), rows, row);
+  RULE(cross_entropy(x[0], indices(x[0], {4, 0, 2})).loss, rows);
+  RULE(mean(cross_entropy(x[0], indices(x[0], {4, -1, 2}), {.scale = 3, .ignore = -1}).loss), rows);
+  RULE(descended(x), row, row, row, Sizes{});
+  const auto dropped = [](const Tensors& x) { return dropout(x[0], 0.4).y; };
+  EXPECT_NO_THROW(check_gradients(dropped, {worker().random({4, 8}, Normal{}, DType::f64)}));
+}
+
+TEST_P(Rules, Indexing) {
+  RuleCheck check(worker());
+  const Sizes table{4, 3};
+  RULE(gather_rows(x[0], reshape(indices(x[0], {3, 0, 3, 3}), {2, 2})), table);
+  RULE(matmul(gather_rows(x[0], indices(x[0], {1, 1})), transpose(x[0])), table);
+  RULE(scatter_add_rows_(clone(x[0]), indices(x[0], {2, 0, 2}), x[1]), table, {3, 3});
+  RULE(scatter_rows_(clone(x[0]), indices(x[0], {2, 0, 2}), x[1]), table, {3, 3});
+  RULE(expand_frames(x[0], 2), table);
+  RULE(rearrange_frames(x[0], 2), {2, 6});
+}
+
+TEST_P(Rules, AttentionAndRotary) {
+  RuleCheck check(worker());
+  const Sizes queries{2, 3, 4, 6}, keys{2, 5, 2, 6}, packed{7, 2, 4};
+  RULE(attention(x[0], x[1], x[2], {.causal = true}), queries, keys, keys);
+  RULE(attention(x[0], x[1], x[1], {.scale = 0.3, .key_lengths = indices(x[0], {0, 4})}), queries,
+       keys);
+  RULE(attention_with_log_sums(x[0], x[0], x[0], {.starts = indices(x[0], {0, 3, 6})}).y, packed);
+  RULE(attention(select(x[0], 2, 0), select(x[0], 2, 1), select(x[0], 2, 2)), {2, 3, 3, 2, 4});
+  RULE(rotary(x[0], indices(x[0], {0, 7, 2})), queries);
+  RULE(rotary(x[0], x[1]), queries, {3});
+  RULE(rotary(x[0], x[1], {.interleaved = true, .frequencies = x[2]}), queries, {2, 3}, {3});
+}
+
+#undef RULE
+
+}  // namespace
+}  // namespace troupe::test
