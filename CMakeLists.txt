@@ -32,7 +32,7 @@ if(TROUPE_HAS_CUDA AND (TROUPE_EXAMPLES OR TROUPE_BENCH))
 endif()
 
 add_subdirectory(src)
-if(TROUPE_EXAMPLES OR TROUPE_TESTS)
+if(TROUPE_EXAMPLES OR TROUPE_TESTS OR TROUPE_BENCH)
   add_subdirectory(examples)
 endif()
 if(TROUPE_BENCH)

@@ -3,8 +3,9 @@ troupe_require(ZLIB_FOUND zlib1g-dev)
 find_path(CLI11_INCLUDE_DIR CLI/CLI.hpp)
 troupe_require(CLI11_INCLUDE_DIR libcli11-dev)
 
-# The tests use these too.
-add_library(example_support STATIC idx.cpp dataset.cpp flags.cpp mlp.cpp)
+# The tests and the benchmarks use these too.
+add_library(example_support STATIC idx.cpp dataset.cpp flags.cpp mlp.cpp
+  corpus.cpp gpt.cpp gpt_settings.cpp gpt_weights.cpp)
 troupe_target_options(example_support)
 troupe_compile_by_folder(example_support)
 target_include_directories(example_support PUBLIC . ${PROJECT_SOURCE_DIR}/include)
@@ -19,7 +20,9 @@ function(troupe_example source)
 endfunction()
 
 troupe_example(hello.cpp)
+troupe_example(train_gpt.cpp)
 troupe_example(train_mlp.cpp)
+troupe_example(train_by_hand.cpp)
 troupe_example(pipeline.cpp)
 troupe_example(serve.cpp)
 troupe_example(speech_frames.cpp)

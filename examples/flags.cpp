@@ -1,6 +1,9 @@
 // Hands the flags to CLI11.
 #include "flags.hpp"
 
+#include <filesystem>
+#include <fstream>
+
 #include <CLI/CLI.hpp>
 
 namespace example {
@@ -32,6 +35,11 @@ void Flags::add(const std::string& name, std::string& value, const std::string& 
   app_->add_option(name, value, help)->capture_default_str();
 }
 
+void Flags::add(const std::string& name, std::string& value,
+                const std::vector<std::string>& choices, const std::string& help) {
+  app_->add_option(name, value, help)->check(CLI::IsMember(choices))->capture_default_str();
+}
+
 void Flags::add(const std::string& name, bool& value, const std::string& help) {
   app_->add_flag(name, value, help);
 }
@@ -59,6 +67,13 @@ std::optional<int> Flags::parse(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app_->exit(error);
   }
+}
+
+void require_writable(const std::string& path) {
+  const bool existed = std::filesystem::exists(path);
+  if (!std::ofstream(path, std::ios::app))
+    throw std::system_error(errno, std::generic_category(), "--save " + path + ": cannot write it");
+  if (!existed) std::filesystem::remove(std::filesystem::canonical(path));
 }
 
 }  // namespace example

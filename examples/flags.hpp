@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include <troupe/troupe.hpp>
 
@@ -22,6 +23,8 @@ class Flags {
   void add(const std::string& name, std::int64_t& value, std::int64_t least, std::int64_t most,
            const std::string& help);
   void add(const std::string& name, std::string& value, const std::string& help);
+  void add(const std::string& name, std::string& value, const std::vector<std::string>& choices,
+           const std::string& help);
   void add(const std::string& name, bool& value, const std::string& help);
   void add_backend(troupe::Options& options);
   /// `--workers` and `--backend`.
@@ -33,5 +36,8 @@ class Flags {
  private:
   std::shared_ptr<CLI::App> app_;
 };
+
+/// For `--save`, so that a wrong path does not cost a run. It leaves a file that is there as it is.
+void require_writable(const std::string& path);
 
 }  // namespace example

@@ -1,4 +1,5 @@
-// The forward and the backward pass. Nothing here waits: every call is a message.
+// The forward pass, and a backward pass written by hand. Nothing here waits: every call is a
+// message.
 #include "mlp.hpp"
 
 #include <cmath>

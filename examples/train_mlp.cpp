@@ -1,9 +1,7 @@
-// Trains a 784-512-512-10 network on Fashion-MNIST, data-parallel. mlp.cpp has the network itself.
+// Trains a 784-512-512-10 network on Fashion-MNIST, data-parallel.
 // Under mpirun, the same program trains across processes and machines.
 #include <chrono>
 #include <cstdio>
-#include <filesystem>
-#include <fstream>
 #include <limits>
 #include <sstream>
 
@@ -30,17 +28,11 @@ struct Settings {
   int stop_after = 0;
 };
 
-// So that a wrong path does not cost an epoch. It leaves a file that is there as it is.
-void require_writable(const std::filesystem::path& path) {
-  const bool existed = std::filesystem::exists(path);
-  if (!std::ofstream(path, std::ios::app))
-    throw std::system_error(errno, std::generic_category(),
-                            "--save " + path.string() + ": cannot write it");
-  if (!existed) std::filesystem::remove(std::filesystem::canonical(path));
-}
-
-Tensor inputs(const Tensor& pixels, const example::Dataset& set) {
-  return cast(pixels, DType::f32) * set.scale;
+Tensor logits(const Weights& w, const Tensor& pixels, const example::Dataset& set) {
+  Tensor x = cast(pixels, DType::f32) * set.scale;
+  x = linear(x, w["layer1.weight"], w["layer1.bias"], Activation::relu);
+  x = linear(x, w["layer2.weight"], w["layer2.bias"], Activation::relu);
+  return linear(x, w["layer3.weight"], w["layer3.bias"]);
 }
 
 void train_epoch(DataParallel& trainer, Loader& loader, const Settings& settings, bool speaks) {
@@ -68,12 +60,9 @@ void train_epoch(DataParallel& trainer, Loader& loader, const Settings& settings
   }
 }
 
-double accuracy(const Tensors& weights, const example::Dataset& set) {
-  const Worker worker = weights[0].worker();
-  const Tensor logits =
-      example::mlp_forward(weights, inputs(worker.upload(set.test.images), set)).back();
-  const Tensor right =
-      argmax(logits, /*axis=*/1) == cast(worker.upload(set.test.labels), DType::i64);
+double accuracy(const Worker& worker, const Weights& weights, const example::Dataset& set) {
+  const Tensor guesses = argmax(logits(weights, worker.upload(set.test.images), set), /*axis=*/1);
+  const Tensor right = guesses == cast(worker.upload(set.test.labels), DType::i64);
   return mean(cast(right, DType::f64)).item<double>().get();
 }
 
@@ -107,7 +96,7 @@ int main(int argc, char** argv) try {
   const Runtime runtime(settings.runtime);
   const bool speaks = runtime.process() == 0;
   if (speaks) {
-    if (!settings.save.empty()) require_writable(settings.save);
+    if (!settings.save.empty()) example::require_writable(settings.save);
     fmt::print("{}\n{} training and {} test images of {} pixels, in {} classes\n",
                runtime.describe(), set.train.labels.shape()[0], set.test.labels.shape()[0],
                set.pixels, set.classes);
@@ -117,8 +106,8 @@ int main(int argc, char** argv) try {
   DataParallel trainer(
       runtime.world(),
       example::mlp_parameters(runtime.worker(0), {set.pixels, 512, 512, set.classes}, seed),
-      [&](const Replica& replica, const Tensors& shard) {
-        return example::mlp_backward(replica, /*layers=*/3, inputs(shard[0], set), shard[1]);
+      [&](const Weights& weights, const Tensors& shard) {
+        return cross_entropy(logits(weights, shard[0], set), shard[1]).loss;
       });
   Loader loader(runtime.world(), {set.train.images, set.train.labels},
                 {.batch = settings.batch, .seed = seed});
@@ -134,7 +123,8 @@ int main(int argc, char** argv) try {
         settings.save, trainer, &loader,
         {{"epochs", std::to_string(settings.epochs)}, {"batch", std::to_string(settings.batch)}});
   }
-  if (speaks) fmt::print("test accuracy {:.4f}\n", accuracy(trainer.weights(), set));
+  if (speaks)
+    fmt::print("test accuracy {:.4f}\n", accuracy(runtime.worker(0), trainer.named_weights(), set));
 } catch (const std::exception& error) {
   static_cast<void>(std::fprintf(stderr, "train_mlp: %s\n", error.what()));
   return 1;

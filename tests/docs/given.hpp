@@ -13,6 +13,7 @@ extern Runtime runtime;
 extern const Worker worker;
 extern Tensor a, b, x, y, z, weights, bias, velocity, labels;
 extern const HostArray images, classes;
+extern std::vector<Parameter> parameters;
 extern DataParallel trainer;
 extern Loader loader;
 extern const Server server;

@@ -56,6 +56,27 @@ reaches 0.83
 expect succeeds 'images/s, latency' serve --data "$data" --weights "$scratch/model"
 reaches 0.83
 
+expect succeeds '^mean loss 0\.[0-6]' train_by_hand --data "$data" --backend host
+
+expect succeeds '^validation loss [0-9]\.[0-9]{4}$' train_gpt --backend host --steps 40
+grep -q 'step 40/40  loss .* tokens/s' <<<"$output"
+# Guessing gives 5.5.
+tail -n 1 <<<"$output" | awk '{ print "    " $0; exit !($NF < 3.3) }'
+head -c 3000 "$programs/hello" >"$scratch/binary"
+few=(--text "$scratch/binary" --steps 4 --batch 3 --context 16 --seed 2 --workers 2)
+expect succeeds 'step 4/4' train_gpt "${few[@]}" --save "$scratch/unbroken"
+expect succeeds 'step 2/4' train_gpt "${few[@]}" --save "$scratch/broken" --stop-after 2
+expect succeeds 'step 4/4' train_gpt --workers 2 --resume "$scratch/broken" --save "$scratch/resumed"
+cmp "$scratch/unbroken" "$scratch/resumed"
+printf '\x01\x00\xe8\x03\x02\x00\x03\x00' >"$scratch/four tokens"
+expect succeeds '^validation loss [0-9]' train_gpt --tokens "$scratch/four tokens" --steps 2
+expect fails 'needs 1001 different tokens, but the model has 256' train_gpt --resume "$scratch/broken" --tokens "$scratch/four tokens"
+expect fails 'not a checkpoint of train_gpt' train_gpt --resume "$scratch/model"
+expect fails 'wte.weight' train_gpt --weights "$scratch/model"
+expect fails 'at least 4 are needed' train_gpt --text /dev/null
+expect fails 'cannot read it: Is a directory' train_gpt --text "$scratch"
+expect fails 'at most 64' train_gpt --context 65
+
 short=(--data "$data" --epochs 2 --batch 5000 --seed 3 --workers 2)
 expect succeeds 'epoch 2/2' train_mlp "${short[@]}" --save "$scratch/unbroken"
 expect succeeds 'epoch 1/2' train_mlp "${short[@]}" --save "$scratch/broken" --stop-after 1

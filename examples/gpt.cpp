@@ -1,0 +1,88 @@
+// The model is only a forward pass: troupe differentiates it.
+#include "gpt.hpp"
+
+namespace example {
+
+using namespace troupe;
+
+namespace {
+
+// GPT-2 stores its matrices as [inputs, outputs].
+Tensor dense(const Weights& w, const Tensor& x, Activation activation = Activation::none) {
+  return linear(x, transpose(w["weight"]), w["bias"], activation);
+}
+
+Tensor normalised(const Weights& w, const Tensor& x) {
+  return layer_norm(x, w["weight"], w["bias"]);
+}
+
+// Writes `x` after the first `length` tokens of a cache, and returns them all.
+Tensor append(const Tensor& cache, std::int64_t length, const Tensor& x) {
+  copy_(slice(cache, 1, length, length + x.size(1)), x);
+  return slice(cache, 1, 0, length + x.size(1));
+}
+
+}  // namespace
+
+Tensor gpt_logits(const Weights& weights, const GptShape& shape, const Tensor& tokens,
+                  GptCache* cache) {
+  const std::int64_t batch = tokens.size(0), length = tokens.size(1);
+  const std::int64_t first = cache != nullptr ? cache->length : 0;
+  Tensor x = gather_rows(weights["wte.weight"], tokens) +
+             slice(weights["wpe.weight"], 0, first, first + length);
+
+  for (std::int64_t layer = 0; layer < shape.layers; ++layer) {
+    const Weights w = weights.within("h." + std::to_string(layer) + ".");
+    const Tensor projected = dense(w.within("attn.c_attn."), normalised(w.within("ln_1."), x));
+    Tensors qkv = split(reshape(projected, {batch, length, 3 * shape.heads, -1}), 3, /*axis=*/2);
+    if (cache != nullptr) {
+      qkv[1] = append(cache->keys[layer], first, qkv[1]);
+      qkv[2] = append(cache->values[layer], first, qkv[2]);
+    }
+    const Tensor attended = attention(qkv[0], qkv[1], qkv[2], {.causal = true});
+    x = x + dense(w.within("attn.c_proj."), reshape(attended, x.shape()));
+
+    const Tensor hidden =
+        dense(w.within("mlp.c_fc."), normalised(w.within("ln_2."), x), Activation::gelu);
+    x = x + dense(w.within("mlp.c_proj."), hidden);
+  }
+  if (cache != nullptr) cache->length += length;
+  return linear(normalised(weights.within("ln_f."), x), weights["wte.weight"]);
+}
+
+Tensor gpt_losses(const Weights& weights, const GptShape& shape, const Tensor& tokens) {
+  const std::int64_t length = tokens.size(1);
+  return cross_entropy(gpt_logits(weights, shape, slice(tokens, 1, 0, length - 1)),
+                       slice(tokens, 1, 1, length))
+      .loss;
+}
+
+std::vector<std::int32_t> gpt_generate(const Weights& weights, const GptShape& shape,
+                                       std::vector<std::int32_t> tokens, int count,
+                                       std::int64_t choices, std::uint64_t seed) {
+  const Tensor& table = weights["wte.weight"];
+  const Worker worker = table.worker();
+  GptCache cache;
+  for (std::int64_t layer = 0; layer < shape.layers; ++layer) {
+    const Shape room{1, shape.positions, shape.heads, shape.width / shape.heads};
+    cache.keys.push_back(worker.empty(room, table.dtype()));
+    cache.values.push_back(worker.empty(room, table.dtype()));
+  }
+
+  Generator generator{.seed = seed};
+  for (int i = 0; i < count; ++i) {
+    // A full cache starts again, from the latest tokens.
+    if (cache.length == shape.positions) cache.length = 0;
+    const std::int64_t unseen =
+        cache.length > 0 ? 1
+                         : std::min<std::int64_t>(std::ssize(tokens), (shape.positions + 1) / 2);
+    const Tensor logits = gpt_logits(
+        weights, shape, worker.upload(std::span(tokens).last(unseen), {1, unseen}), &cache);
+    const Tensor last = slice(select(logits, 1, unseen - 1), 1, 0, choices);
+    const Tensor next = sample(last, {.temperature = 0.8, .top_k = 40}, &generator);
+    tokens.push_back(static_cast<std::int32_t>(next.item<std::int64_t>().get()));
+  }
+  return tokens;
+}
+
+}  // namespace example

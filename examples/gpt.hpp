@@ -1,0 +1,51 @@
+// GPT-2. Its weights have the names and the shapes of Hugging Face's.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include <troupe/troupe.hpp>
+
+namespace example {
+
+struct GptShape {
+  std::int64_t layers, heads, width, vocabulary, positions;
+};
+
+inline constexpr GptShape tiny_shape{4, 4, 128, 256, 64};
+/// GPT-2 has 50,257 tokens. Products are faster with a multiple of 64.
+inline constexpr GptShape gpt2_shape{12, 12, 768, 50'304, 1024};
+
+/// Random weights.
+std::vector<troupe::Parameter> gpt_parameters(const troupe::Worker& worker, const GptShape& shape,
+                                              std::uint64_t seed);
+/// AdamW with clipping, and no decay on gains and biases.
+troupe::DataParallelOptions gpt_training(troupe::DType compute);
+
+/// The shape of the model in a safetensors file, with or without "transformer." before each name.
+/// The file does not say how many heads there are. GPT-2's have 64 elements.
+GptShape gpt_shape_in(const troupe::SafetensorsFile& file);
+/// Overwrites the parameters' values with those in such a file.
+void load_gpt(const troupe::SafetensorsFile& file,
+              const std::vector<troupe::Parameter>& parameters);
+
+/// Each layer's keys and values, of the tokens so far.
+struct GptCache {
+  troupe::Tensors keys{}, values{};
+  std::int64_t length = 0;
+};
+
+/// For each of `tokens` [batch, length], the logits of the next. With a cache, they follow its own.
+troupe::Tensor gpt_logits(const troupe::Weights& weights, const GptShape& shape,
+                          const troupe::Tensor& tokens, GptCache* cache = nullptr);
+/// The loss of each token but the first.
+troupe::Tensor gpt_losses(const troupe::Weights& weights, const GptShape& shape,
+                          const troupe::Tensor& tokens);
+
+/// Draws `count` more tokens, from the first `choices` of the vocabulary, and returns them all.
+std::vector<std::int32_t> gpt_generate(const troupe::Weights& weights, const GptShape& shape,
+                                       std::vector<std::int32_t> tokens, int count,
+                                       std::int64_t choices, std::uint64_t seed);
+
+}  // namespace example

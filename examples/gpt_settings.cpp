@@ -1,0 +1,101 @@
+// The flags of train_gpt, and their defaults.
+#include "gpt_settings.hpp"
+
+#include <filesystem>
+#include <limits>
+#include <sstream>
+
+#include <fmt/core.h>
+
+#include "flags.hpp"
+
+namespace example {
+
+using namespace troupe;
+
+namespace {
+
+constexpr std::int64_t most = 1 << 30;
+
+// The saved settings take the place of the defaults.
+void take_saved(GptSettings& settings) {
+  Metadata saved = SafetensorsFile(settings.resume).metadata();
+  GptShape& shape = settings.shape;
+  std::istringstream numbers(saved["gpt"]);
+  numbers >> shape.layers >> shape.heads >> shape.width >> shape.vocabulary >> shape.positions >>
+      settings.steps >> settings.batch >> settings.context >> settings.rate;
+  if (!numbers || std::min({shape.layers, shape.heads, settings.batch, settings.context}) < 1)
+    throw std::runtime_error(settings.resume + ": it is not a checkpoint of train_gpt");
+  if (settings.text.empty() && settings.tokens.empty()) {
+    settings.text = saved["text"];
+    settings.tokens = saved["tokens"];
+  }
+}
+
+std::string absolute(const std::string& path) {
+  return path.empty() ? path : std::filesystem::absolute(path).string();
+}
+
+}  // namespace
+
+std::optional<int> GptSettings::parse(int argc, char** argv) {
+  Flags flags("Trains a GPT, data-parallel, and prints a sample.");
+  flags.add_runtime(runtime);
+  flags.add("--text", text, "Any file, as bytes");
+  flags.add("--tokens", tokens, "Or token ids: an .npy file, or raw u16");
+  flags.add("--model", model, {"tiny", "gpt2"}, "0.8 or 124 million parameters");
+  flags.add("--weights", weights, "Or start from Hugging Face's model.safetensors of a GPT-2");
+  flags.add("--steps", steps, 0, most, "In all. With 0, it only validates and samples");
+  flags.add("--batch", batch, 1, most,
+            "Rows per step, over all workers. Default: 16 for tiny, or 8");
+  flags.add("--context", context, 1, most,
+            "Tokens per row. Default: the most that the model takes");
+  flags.add("--seed", seed, 0, std::numeric_limits<std::int64_t>::max(),
+            "For the weights, the shuffling and the sample");
+  flags.add("--save", save, "A checkpoint to write every 1,000 steps, and at the end");
+  flags.add("--resume", resume, "A checkpoint to go on from, with its model, data and settings");
+  flags.add("--stop-after", stop_after, 1, most, "End with this step, to resume later");
+
+  const std::string default_text = std::exchange(text, {});
+  if (const auto status = flags.parse(argc, argv)) return status;
+  if (!text.empty() && !tokens.empty())
+    throw std::runtime_error("give --text or --tokens, not both");
+  if (!resume.empty()) {
+    if (!weights.empty()) throw std::runtime_error("give --weights or --resume, not both");
+    take_saved(*this);
+    flags.parse(argc, argv);
+  }
+  if (text.empty() && tokens.empty()) text = default_text;
+  return std::nullopt;
+}
+
+void GptSettings::fit_model(std::int64_t vocabulary, std::int64_t training_size) {
+  const bool is_tiny = model == "tiny" && weights.empty();
+  if (!weights.empty()) {
+    shape = gpt_shape_in(SafetensorsFile(weights));
+    rate = 1e-4;
+  } else if (resume.empty()) {
+    shape = is_tiny ? tiny_shape : gpt2_shape;
+    shape.vocabulary = std::max(shape.vocabulary, (vocabulary + 63) / 64 * 64);
+    rate = is_tiny ? 3e-3 : 6e-4;
+  }
+  if (vocabulary > shape.vocabulary) {
+    throw std::runtime_error(fmt::format("the data needs {} different tokens, but the model has {}",
+                                         vocabulary, shape.vocabulary));
+  }
+  if (context > shape.positions) {
+    throw std::runtime_error(
+        fmt::format("--context is {}, but the model takes at most {}", context, shape.positions));
+  }
+  if (batch == 0) batch = is_tiny ? 16 : 8;
+  context = std::min(context == 0 ? shape.positions : context, training_size - 1);
+}
+
+Metadata GptSettings::metadata() const {
+  return {{"gpt", fmt::format("{} {} {} {} {} {} {} {} {}", shape.layers, shape.heads, shape.width,
+                              shape.vocabulary, shape.positions, steps, batch, context, rate)},
+          {"text", absolute(text)},
+          {"tokens", absolute(tokens)}};
+}
+
+}  // namespace example

@@ -1,0 +1,118 @@
+// Trains a GPT, data-parallel, and prints a sample. gpt.cpp has the model itself. Under mpirun, the
+// same program trains across processes and machines.
+#include <chrono>
+#include <cmath>
+#include <cstdio>
+#include <numbers>
+
+#include <fmt/core.h>
+
+#include <troupe/troupe.hpp>
+
+#include "corpus.hpp"
+#include "flags.hpp"
+#include "gpt_settings.hpp"
+
+using namespace troupe;
+using namespace example;
+using Clock = std::chrono::steady_clock;
+
+namespace {
+
+// It rises for the first twentieth of the steps, and falls along a cosine to a tenth.
+double rate_at(std::int64_t step, const GptSettings& settings) {
+  const double done = static_cast<double>(step + 1) / static_cast<double>(settings.steps);
+  return settings.rate * std::min(1.0, 20 * done) *
+         (0.55 + (0.45 * std::cos(std::numbers::pi * done)));
+}
+
+DataParallel make_trainer(const Runtime& runtime, const GptSettings& settings) {
+  const Worker worker = runtime.worker(0);
+  const std::vector<Parameter> parameters = gpt_parameters(worker, settings.shape, settings.seed);
+  if (!settings.weights.empty()) load_gpt(SafetensorsFile(settings.weights), parameters);
+  return {runtime.world(), parameters,
+          [shape = settings.shape](const Weights& weights, const Tensors& shard) {
+            return gpt_losses(weights, shape, shard[0]);
+          },
+          gpt_training(worker.backend() == Backend::cuda ? DType::bf16 : DType::f32)};
+}
+
+void train(DataParallel& trainer, Loader& loader, const GptSettings& settings, bool speaks) {
+  const auto save = [&] {
+    if (!settings.save.empty())
+      save_checkpoint(settings.save, trainer, &loader, settings.metadata());
+  };
+  const OptimizerStats earlier = trainer.stats().get();
+  const std::int64_t last =
+      settings.stop_after > 0 ? std::min(settings.stop_after, settings.steps) : settings.steps;
+  // Reading the loss is the only wait, so it is not done at each step.
+  const std::int64_t stretch = std::clamp<std::int64_t>(settings.steps / 10, 1, 100);
+  for (std::int64_t step = earlier.steps + earlier.skipped_steps; step < last;) {
+    const std::int64_t first_row = loader.position();
+    const Clock::time_point start = Clock::now();
+    do {
+      trainer.step(loader.next(), rate_at(step++, settings));
+      if (step % 1000 == 0 && step < last) save();
+    } while (step % stretch != 0 && step < last);
+
+    const double loss = trainer.take_loss().get();
+    const std::chrono::duration<double> elapsed = Clock::now() - start;
+    const auto tokens = static_cast<double>((loader.position() - first_row) * settings.context);
+    if (!speaks) continue;
+    fmt::print("step {}/{}  loss {:.4f}  {:.0f} tokens/s\n", step, settings.steps, loss,
+               tokens / elapsed.count());
+    static_cast<void>(std::fflush(stdout));
+  }
+  save();
+}
+
+double validation_loss(const Weights& weights, const Corpus& corpus, const GptSettings& settings) {
+  const Worker worker = weights["wte.weight"].worker();
+  const Tensor rows =
+      worker.upload(corpus.validation_rows(16 * settings.batch, settings.context + 1));
+  double total = 0;
+  for (std::int64_t first = 0; first < rows.size(0); first += settings.batch) {
+    const Tensor some = slice(rows, 0, first, std::min(first + settings.batch, rows.size(0)));
+    total += sum(gpt_losses(weights, settings.shape, some)).item<float>().get();
+  }
+  return total / static_cast<double>(rows.count() - rows.size(0));
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  GptSettings settings;
+  if (const auto status = settings.parse(argc, argv)) return *status;
+  const bool is_text = settings.tokens.empty();
+  const Corpus corpus(is_text ? settings.text : settings.tokens, is_text);
+  settings.fit_model(corpus.vocabulary(), corpus.training_size());
+
+  const Runtime runtime(settings.runtime);
+  const bool speaks = runtime.process() == 0;
+  if (speaks) {
+    if (!settings.save.empty()) require_writable(settings.save);
+    fmt::print("{}\n{} tokens; {} layers of width {}; batches of {} x {}\n", runtime.describe(),
+               corpus.size(), settings.shape.layers, settings.shape.width, settings.batch,
+               settings.context);
+  }
+
+  DataParallel trainer = make_trainer(runtime, settings);
+  // A row may start at any token. It has one more than the context, as the last one's label.
+  Loader loader(
+      runtime.world(), corpus.training_size() - settings.context,
+      [&](std::int64_t first) { return std::vector{corpus.read(first, settings.context + 1)}; },
+      {.batch = settings.batch, .seed = static_cast<std::uint64_t>(settings.seed)});
+  if (!settings.resume.empty()) load_checkpoint(settings.resume, trainer, &loader);
+  train(trainer, loader, settings, speaks);
+  if (!speaks) return 0;
+
+  const Weights weights = trainer.named_weights();
+  const auto prompt = corpus.read(corpus.training_size(), 2).to_vector<std::int32_t>();
+  const auto sample =
+      gpt_generate(weights, settings.shape, prompt, 200, corpus.vocabulary(), loader.seed());
+  fmt::print("\n{}\n\n", corpus.show(sample));
+  fmt::print("validation loss {:.4f}\n", validation_loss(weights, corpus, settings));
+} catch (const std::exception& error) {
+  static_cast<void>(std::fprintf(stderr, "train_gpt: %s\n", error.what()));
+  return 1;
+}

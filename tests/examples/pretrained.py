@@ -1,0 +1,91 @@
+"""The example's GPT-2 with the real weights of distilgpt2, against plain NumPy in f64.
+
+It takes the build folder.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file
+from tokenizers import Tokenizer
+
+TEXTS = [
+    "The capital of France is Paris, and the capital of Germany is Berlin. Both are large cities.",
+    "One, two, three, four, five, six, seven, eight, nine, ten, eleven, twelve.",
+]
+
+
+def reference_logits(weights, tokens):
+    def get(name):
+        return weights["transformer." + name].astype(np.float64)
+
+    def norm(x, name):
+        centred = x - x.mean(-1, keepdims=True)
+        scaled = centred / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+        return scaled * get(name + ".weight") + get(name + ".bias")
+
+    def dense(x, name):
+        return x @ get(name + ".weight") + get(name + ".bias")
+
+    batch, length = tokens.shape
+    x = get("wte.weight")[tokens] + get("wpe.weight")[:length]
+    for layer in range(6):
+        at = f"h.{layer}."
+        projected = dense(norm(x, at + "ln_1"), at + "attn.c_attn")
+        q, k, v = np.moveaxis(projected.reshape(batch, length, 3, 12, 64), 2, 0)
+        scores = np.where(np.tri(length) > 0, np.einsum("bqhd,bkhd->bhqk", q, k) / 8, -np.inf)
+        shares = np.exp(log_softmax(scores))
+        x = x + dense(np.einsum("bhqk,bkhd->bqhd", shares, v).reshape(x.shape), at + "attn.c_proj")
+        h = dense(norm(x, at + "ln_2"), at + "mlp.c_fc")
+        h = h / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (h + 0.044715 * h**3)))
+        x = x + dense(h, at + "mlp.c_proj")
+    return norm(x, "ln_f") @ get("wte.weight").T
+
+
+def log_softmax(x):
+    shifted = x - x.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def losses_of(logits, tokens):
+    return -np.take_along_axis(log_softmax(logits[:, :-1]), tokens[:, 1:, None], 2)[..., 0]
+
+
+def main(build, scratch):
+    try:
+        model, vocabulary = (
+            hf_hub_download("distilbert/distilgpt2", name)
+            for name in ("model.safetensors", "tokenizer.json")
+        )
+    except Exception as error:
+        print(f"Skipping: distilbert/distilgpt2 cannot be downloaded: {error}")
+        sys.exit(77)
+    weights, tokenizer = load_file(model), Tokenizer.from_file(vocabulary)
+    tokens = np.array([tokenizer.encode(text).ids[:18] for text in TEXTS])
+    np.save(scratch / "tokens.npy", tokens)
+    command = [build / "tests/gpt_logits", model, scratch / "tokens.npy", scratch / "results"]
+    subprocess.run(command, check=True)
+    got, logits = load_file(scratch / "results"), reference_logits(weights, tokens)
+    np.testing.assert_allclose(got["logits"], logits, rtol=0, atol=2e-3)
+    np.testing.assert_allclose(got["losses"], losses_of(logits, tokens), rtol=0, atol=5e-4)
+    # So the reference itself is a GPT-2 that knows English.
+    assert losses_of(logits, tokens).mean() < 3.5
+
+    # train_gpt takes each byte as a token, and validates on the last tenth.
+    (scratch / "text").write_text(10 * TEXTS[0][:20])
+    flags = ["--backend", "host", "--workers", "1", "--steps", "0", "--text", scratch / "text"]
+    command = [build / "examples/train_gpt", "--weights", model, *flags]
+    printed = subprocess.check_output(command).decode(errors="replace")
+    letters = np.array([[tokenizer.encode(letter).ids[0] for letter in TEXTS[0][:20]]])
+    wanted = losses_of(reference_logits(weights, letters), letters).mean()
+    assert abs(float(re.search(r"^validation loss (.*)$", printed, re.M)[1]) - wanted) < 1e-3
+    print(f"The logits are at most {np.abs(got['logits'] - logits).max():.1e} from the reference")
+
+
+with tempfile.TemporaryDirectory() as folder:
+    main(Path(sys.argv[1]), Path(folder))
