@@ -22,6 +22,8 @@ if(TROUPE_HAS_CUDA)
     troupe_benchmark(${source} CUDA::cudart CUDA::cublasLt)
   endforeach()
   troupe_benchmark(parallel.cpp)
+  troupe_benchmark(gpt.cpp example_support troupe::troupe)
+  target_include_directories(gpt PRIVATE ${PROJECT_SOURCE_DIR})
 
   troupe_benchmark(attention.cpp CUDA::cudart)
   target_sources(attention PRIVATE raw_cudnn.cpp)

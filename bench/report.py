@@ -20,6 +20,7 @@ ON_GPU = [
     "overhead",
     "small_ops",
     "train",
+    "gpt",
     "kernels",
     "ops",
     "attention",
@@ -31,7 +32,7 @@ ON_GPU = [
 ANYWHERE = ["idle", "soak", "scaling"]
 WITH_TORCH = ["small_ops", "train", "kernels"]
 # Their peers read what the C++ program has printed, and check its results too.
-CHECKED_BY_TORCH = ["ops", "attention"]
+CHECKED_BY_TORCH = ["gpt", "ops", "attention"]
 Row = dict[str, Any]
 
 

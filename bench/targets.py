@@ -19,6 +19,10 @@ BETWEEN_GPUS = {
 }
 
 
+# Likewise, over that of torch.compile with a CUDA graph.
+RECORDED_MODELS = {"gpt2": 0.88, "gpt2 memory": 1.1, "gpt2 first step": 0.25, "tiny": 0.6, "llama": 1}
+
+
 @dataclass(frozen=True)
 class Target:
     above: Key
@@ -80,6 +84,12 @@ def targets(results: Results) -> Iterator[Target]:
     for network, share in (("train small", 0.8), ("train speech", 0.95)):
         yield between(network, "troupe recorded", "torch compiled graph", at_most=share)
         yield between(network, "troupe recorded", "raw graph", at_most=1.05)
+
+    yield between("train small", "troupe differentiated", "troupe recorded", at_most=1.05)
+    for workload, share in RECORDED_MODELS.items():
+        yield between(workload, "troupe recorded", "torch compiled graph", at_most=share)
+    for workload, eager_share in (("gpt2", 0.75), ("tiny", 0.12), ("llama", None)):
+        yield between(workload, "troupe", "torch", at_most=eager_share)
 
     yield between("serve 1 p50", "troupe", "libtorch", at_most=0.6)
     yield between("serve 12", "troupe", "libtorch", at_least=3)

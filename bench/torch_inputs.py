@@ -19,10 +19,15 @@ def read_cases() -> Iterator[Case]:
     return (json.loads(line) for line in sys.stdin if line.startswith('{"case"'))
 
 
+def scrambled(first: int, count: int, device: str) -> torch.Tensor:
+    """Integers that wrap, which troupe can make too."""
+    steps = torch.arange(first, first + count, device=device) * 0x1E3779B97F4A7C15
+    return steps * (steps + 0x2545F4914F6CDD1D)
+
+
 class InputMaker:
     def __init__(self, device: str, most_elements: int) -> None:
-        steps = torch.arange(most_elements + 64 * SPACING, device=device) * 0x1E3779B97F4A7C15
-        self.pool = (steps * (steps + 0x2545F4914F6CDD1D)).float() * 2.0**-62
+        self.pool = scrambled(0, most_elements + 64 * SPACING, device).float() * 2.0**-62
 
     def make(self, case: Case, widen: bool = False) -> list[torch.Tensor]:
         """With `widen`, the same values in f32."""

@@ -26,14 +26,28 @@ class Model {
     }
   }
 
+  void differentiated_step() const {
+    Tensors parameters;
+    for (const Layer& layer : layers_)
+      parameters.insert(parameters.end(), {layer.weights, layer.bias});
+    const auto loss = [&](const Tensors& w) {
+      Tensor x = inputs_;
+      for (std::size_t i = 0; i < layers_.size(); ++i)
+        x = linear(x, w[2 * i], w[(2 * i) + 1], activation(i));
+      return mean(cross_entropy(x, labels_).loss);
+    };
+    const auto update = [&](std::size_t i, const Tensor& gradient) {
+      const Layer& layer = layers_[i / 2];
+      sgd_(parameters[i], i % 2 == 0 ? layer.velocity : layer.bias_velocity, gradient, bench::rate,
+           bench::momentum);
+    };
+    value_and_grad(loss, parameters, {.on_ready = update});
+  }
+
   void step() const {
     std::vector<Tensor> outputs{inputs_};
-    for (const Layer& layer : layers_) {
-      const Activation activation = &layer == &layers_.back() ? Activation::none
-                                    : sigmoid_                ? Activation::sigmoid
-                                                              : Activation::relu;
-      outputs.push_back(linear(outputs.back(), layer.weights, layer.bias, activation));
-    }
+    for (std::size_t i = 0; i < layers_.size(); ++i)
+      outputs.push_back(linear(outputs.back(), layers_[i].weights, layers_[i].bias, activation(i)));
     Tensor error =
         cross_entropy(outputs.back(), labels_, {.scale = 1.0 / bench::batch}, into(loss_)).gradient;
     for (std::size_t i = layers_.size(); i-- > 0;) {
@@ -58,6 +72,12 @@ class Model {
   }
 
  private:
+  Activation activation(std::size_t layer) const {
+    return layer + 1 == layers_.size() ? Activation::none
+           : sigmoid_                  ? Activation::sigmoid
+                                       : Activation::relu;
+  }
+
   struct Layer {
     Tensor weights, velocity, bias, bias_velocity;
   };
@@ -66,11 +86,12 @@ class Model {
   std::vector<Layer> layers_;
 };
 
-Trainer our_trainer(const Worker& worker, const Network& network, DType type, bool recorded) {
+Trainer our_trainer(const Worker& worker, const Network& network, DType type, bool recorded,
+                    void (Model::*step)() const = &Model::step) {
   const auto model = std::make_shared<const Model>(worker, network, type);
-  const Program program = recorded ? record([&] { model->step(); }) : Program();
+  const Program program = recorded ? record([&] { std::invoke(step, model); }) : Program();
   return {[=](int steps) {
-            for (int i = 0; i < steps; ++i) recorded ? program.run() : model->step();
+            for (int i = 0; i < steps; ++i) recorded ? program.run() : std::invoke(step, model);
             worker.synchronize();
           },
           [model] { return model->parameters(); }};
@@ -99,6 +120,8 @@ void measure(Network network, int timed_steps) {
   bench::compare(network.name,
                  {bench::fastest(settings),
                   checked("troupe recorded", our_trainer(worker, network, DType::f32, true)),
+                  checked("troupe differentiated", our_trainer(worker, network, DType::f32, true,
+                                                               &Model::differentiated_step)),
                   checked("troupe", our_trainer(worker, network, DType::f32, false))},
                  /*rounds=*/7, timed_steps, "us a step");
 }
