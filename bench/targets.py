@@ -20,7 +20,13 @@ BETWEEN_GPUS = {
 
 
 # Likewise, over that of torch.compile with a CUDA graph.
-RECORDED_MODELS = {"gpt2": 0.88, "gpt2 memory": 1.1, "gpt2 first step": 0.25, "tiny": 0.6, "llama": 1}
+RECORDED_MODELS = {
+    "gpt2": 0.88,
+    "gpt2 memory": 1.1,
+    "gpt2 first step": 0.25,
+    "tiny": 0.6,
+    "llama": 1,
+}
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,9 @@ class Model:
         return self.keep(torch.full([size], value, device="cuda"))
 
     def matrix(self, rows: int, columns: int, transposed: bool = False) -> torch.Tensor:
-        values = scrambled(self.drawn, rows * columns, "cuda").float().view(rows, columns) * 2.0**-68
+        values = (
+            scrambled(self.drawn, rows * columns, "cuda").float().view(rows, columns) * 2.0**-68
+        )
         self.drawn += rows * columns
         return self.keep(values.t() if transposed else values)
 
@@ -63,7 +65,10 @@ class Gpt(Model):
         shapes = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
         self.blocks = [
             [self.norm(), self.norm()]
-            + [(self.matrix(*shape, transposed=True), self.vector(shape[1], 0.0)) for shape in shapes]
+            + [
+                (self.matrix(*shape, transposed=True), self.vector(shape[1], 0.0))
+                for shape in shapes
+            ]
             for _ in range(self.layers)
         ]
         self.last_norm = self.norm()
@@ -75,7 +80,9 @@ class Gpt(Model):
         x = F.embedding(tokens, self.tokens) + self.places
         for first_norm, second_norm, qkv, out, up, down in self.blocks:
             projected = F.linear(F.layer_norm(x, [self.width], *first_norm), *qkv)
-            x = x + F.linear(self.attend(*projected.unflatten(2, [3 * self.heads, -1]).chunk(3, 2)), *out)
+            x = x + F.linear(
+                self.attend(*projected.unflatten(2, [3 * self.heads, -1]).chunk(3, 2)), *out
+            )
             hidden = F.linear(F.layer_norm(x, [self.width], *second_norm), *up)
             x = x + F.linear(F.gelu(hidden, approximate="tanh"), *down)
         return F.linear(F.layer_norm(x, [self.width], *self.last_norm), self.tokens)
@@ -89,7 +96,8 @@ class Llama(Model):
         projected = width + 2 * self.key_heads * size
         shapes = [(projected, width), (width, width), (2 * hidden, width), (width, hidden)]
         self.blocks = [
-            [self.vector(width, 1.0), self.vector(width, 1.0)] + [self.matrix(*shape) for shape in shapes]
+            [self.vector(width, 1.0), self.vector(width, 1.0)]
+            + [self.matrix(*shape) for shape in shapes]
             for _ in range(self.layers)
         ]
         self.last_norm = self.vector(width, 1.0)
@@ -109,7 +117,8 @@ class Llama(Model):
             projected = F.linear(F.rms_norm(x, [self.width], first_norm, 1e-5), qkv)
             q, k, v = projected.unflatten(2, [sum(heads), -1]).split(heads, 2)
             x = x + F.linear(self.attend(self.turned(q), self.turned(k), v), out)
-            gate, up = F.linear(F.rms_norm(x, [self.width], second_norm, 1e-5), gate_and_up).chunk(2, 2)
+            both = F.linear(F.rms_norm(x, [self.width], second_norm, 1e-5), gate_and_up)
+            gate, up = both.chunk(2, 2)
             x = x + F.linear(F.silu(gate) * up, down)
         return F.linear(F.rms_norm(x, [self.width], self.last_norm, 1e-5), self.head)
 
@@ -129,10 +138,15 @@ class Run:
         self.batch = self.batches[0].clone()
         self.rate, self.total = torch.zeros([], device="cuda"), torch.zeros([], device="cuda")
         groups = [
-            {"params": [each for each in self.parameters if each.dim() == rank], "weight_decay": decay}
+            {
+                "params": [each for each in self.parameters if each.dim() == rank],
+                "weight_decay": decay,
+            }
             for rank, decay in ((1, 0), (2, 0.1))
         ]
-        self.optimiser = torch.optim.AdamW(groups, self.rate, (0.9, 0.95), fused=True, capturable=True)
+        self.optimiser = torch.optim.AdamW(
+            groups, self.rate, (0.9, 0.95), fused=True, capturable=True
+        )
         self.loss: Callable[[torch.Tensor], torch.Tensor] = (
             torch.compile(model.loss, dynamic=False, fullgraph=True) if compiled else model.loss
         )

@@ -33,7 +33,9 @@ LAYERS = [
 # These are above all of those, and see only their own folder and the public headers.
 ON_THE_PUBLIC_API = ["src/train/", "src/serve/", "src/pipeline/", "src/io/", "examples/", "bench/"]
 # The library's own uses may also have these, which know nothing of troupe.
-UTILITIES = [f"src/core/{name}.hpp" for name in ("lru_cache", "prefetch", "start_thread", "warning")]
+UTILITIES = [
+    f"src/core/{name}.hpp" for name in ("lru_cache", "prefetch", "start_thread", "warning")
+]
 # And the few calls that are not public.
 UTILITIES += ["src/api/internal.hpp", "src/api/grad/pullback.hpp"]
 # `device_info --check` measures with the benchmarks' code, and they time the example's GPT.
@@ -44,7 +46,11 @@ SHARED = {
 # The only places in the library that may include another library's headers.
 OWNERS = {
     r"caf/|concurrentqueue/": ("src/actors/",),
-    r"cuda|cublas|cudnn|nccl|nvrtc|nvtx": ("src/device/cuda/", "kernels/", "include/troupe/cuda.hpp"),
+    r"cuda|cublas|cudnn|nccl|nvrtc|nvtx": (
+        "src/device/cuda/",
+        "kernels/",
+        "include/troupe/cuda.hpp",
+    ),
     r"mpi\.h": ("src/device/mpi.cpp",),
 }
 INCLUDE = re.compile(r'\s*#\s*include\s*[<"]([^>"]+)[>"]')

@@ -3,6 +3,7 @@
 It takes the build folder.
 """
 
+import json
 import re
 import subprocess
 import sys
@@ -12,11 +13,12 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer
 
+# Each word is one token. GPT-2's vocabulary writes the space before it as SPACE.
+SPACE = "\u0120"
 TEXTS = [
-    "The capital of France is Paris, and the capital of Germany is Berlin. Both are large cities.",
-    "One, two, three, four, five, six, seven, eight, nine, ten, eleven, twelve.",
+    "The capital of France is Paris and the capital of Germany is Berlin",
+    "one two three four five six seven eight nine ten eleven twelve thirteen",
 ]
 
 
@@ -65,23 +67,23 @@ def main(build, scratch):
     except Exception as error:
         print(f"Skipping: distilbert/distilgpt2 cannot be downloaded: {error}")
         sys.exit(77)
-    weights, tokenizer = load_file(model), Tokenizer.from_file(vocabulary)
-    tokens = np.array([tokenizer.encode(text).ids[:18] for text in TEXTS])
+    weights, ids = load_file(model), json.loads(Path(vocabulary).read_bytes())["model"]["vocab"]
+    tokens = np.array([[ids[SPACE + word] for word in text.split()] for text in TEXTS])
     np.save(scratch / "tokens.npy", tokens)
     command = [build / "tests/gpt_logits", model, scratch / "tokens.npy", scratch / "results"]
     subprocess.run(command, check=True)
     got, logits = load_file(scratch / "results"), reference_logits(weights, tokens)
     np.testing.assert_allclose(got["logits"], logits, rtol=0, atol=2e-3)
     np.testing.assert_allclose(got["losses"], losses_of(logits, tokens), rtol=0, atol=5e-4)
-    # So the reference itself is a GPT-2 that knows English.
-    assert losses_of(logits, tokens).mean() < 3.5
+    # So the reference itself is a GPT-2 that knows some facts.
+    assert logits[0, -2].argmax() == ids[SPACE + "Berlin"]
 
     # train_gpt takes each byte as a token, and validates on the last tenth.
     (scratch / "text").write_text(10 * TEXTS[0][:20])
     flags = ["--backend", "host", "--workers", "1", "--steps", "0", "--text", scratch / "text"]
     command = [build / "examples/train_gpt", "--weights", model, *flags]
     printed = subprocess.check_output(command).decode(errors="replace")
-    letters = np.array([[tokenizer.encode(letter).ids[0] for letter in TEXTS[0][:20]]])
+    letters = np.array([[ids[letter] for letter in TEXTS[0][:20].replace(" ", SPACE)]])
     wanted = losses_of(reference_logits(weights, letters), letters).mean()
     assert abs(float(re.search(r"^validation loss (.*)$", printed, re.M)[1]) - wanted) < 1e-3
     print(f"The logits are at most {np.abs(got['logits'] - logits).max():.1e} from the reference")

@@ -3,8 +3,8 @@
 set -euo pipefail
 python=$1/python-tools/bin/python
 [[ -x $python ]] || python=python3
-if ! "$python" -c 'import huggingface_hub, numpy, safetensors, tokenizers' 2>/dev/null; then
-  echo "Skipping: this needs the Python packages huggingface_hub, numpy, safetensors and tokenizers"
+if ! "$python" -c 'import huggingface_hub, numpy, safetensors' 2>/dev/null; then
+  echo "Skipping: this needs the Python packages huggingface_hub, numpy and safetensors"
   exit 77
 fi
 "$python" -B "$(dirname "$0")/pretrained.py" "$1"

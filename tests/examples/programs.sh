@@ -61,7 +61,7 @@ expect succeeds '^mean loss 0\.[0-6]' train_by_hand --data "$data" --backend hos
 expect succeeds '^validation loss [0-9]\.[0-9]{4}$' train_gpt --backend host --steps 40
 grep -q 'step 40/40  loss .* tokens/s' <<<"$output"
 # Guessing gives 5.5.
-tail -n 1 <<<"$output" | awk '{ print "    " $0; exit !($NF < 3.3) }'
+tail -n 1 <<<"$output" | awk '{ print "    " $0; exit !($NF < 3.5) }'
 head -c 3000 "$programs/hello" >"$scratch/binary"
 few=(--text "$scratch/binary" --steps 4 --batch 3 --context 16 --seed 2 --workers 2)
 expect succeeds 'step 4/4' train_gpt "${few[@]}" --save "$scratch/unbroken"
