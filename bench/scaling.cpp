@@ -60,8 +60,8 @@ void written_parameters(const Worker& worker, std::int64_t size, const Timer& ti
 
 void trainer_parameters(const Worker& worker, std::int64_t size, const Timer& time) {
   const Tensor zeros = worker.zeros({4});
-  std::vector<Parameter> parameters;
-  for (std::int64_t i = 0; i < size; ++i) parameters.push_back({std::to_string(i), zeros});
+  std::vector<Parameter> parameters(size);
+  for (std::int64_t i = 0; i < size; ++i) parameters[i] = {std::to_string(i), zeros};
   const auto model = [size](const Replica& replica, const Tensors& shard) {
     for (std::size_t i = size; i-- > 0;) {
       add(replica.weight(i), 1, into(replica.gradient(i)));
@@ -69,12 +69,13 @@ void trainer_parameters(const Worker& worker, std::int64_t size, const Timer& ti
     }
     return shard[0];
   };
-  std::optional<DataParallel> trainer;
+  std::unique_ptr<DataParallel> trainer;
   time("making a trainer", [&] {
-    trainer.emplace(worker, parameters, model, DataParallelOptions{.bucket_bytes = 4096});
+    trainer = std::make_unique<DataParallel>(worker, parameters, model,
+                                             DataParallelOptions{.bucket_bytes = 4096});
   });
-  time("a trainer's first step", [&] { trainer.value().step({{zeros}}, 4); });
-  require_all(trainer.value().weights().back(), -1, "the trainer");
+  time("a trainer's first step", [&] { trainer->step({{zeros}}, 4); });
+  require_all(trainer->weights().back(), -1, "the trainer");
 }
 
 void failed_views(const Worker& worker, std::int64_t size, const Timer& time) {

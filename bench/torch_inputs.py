@@ -32,8 +32,8 @@ class InputMaker:
     def make(self, case: Case, widen: bool = False) -> list[torch.Tensor]:
         """With `widen`, the same values in f32."""
         return [
-            self.one(at, *each, TYPES[case["type"]], widen)
-            for at, each in enumerate(case["inputs"])
+            self.one(at, shape, form, values, limit, TYPES[case["type"]], widen)
+            for at, (shape, form, values, limit) in enumerate(case["inputs"])
         ]
 
     def one(

@@ -19,8 +19,9 @@ struct ByteTokens {
   // GPT-2 numbers the bytes that are visible in Latin-1 first.
   ByteTokens() {
     std::iota(byte_of.begin(), byte_of.end(), 0);
-    std::ranges::stable_partition(byte_of, [](std::uint8_t byte) {
-      return (byte > 32 && byte < 127) || (byte > 160 && byte != 173);
+    std::ranges::sort(byte_of, {}, [](std::uint8_t byte) {
+      const bool is_visible = (byte > 32 && byte < 127) || (byte > 160 && byte != 173);
+      return std::pair(!is_visible, byte);
     });
     for (int token = 0; token < 256; ++token) token_of[byte_of[token]] = token;
   }

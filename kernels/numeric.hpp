@@ -166,8 +166,10 @@ TROUPE_SHARED void with_value_as(DType type, W value, const Use& use) {
 
 template <class W>
 TROUPE_SHARED void store(void* data, DType type, Index at, W value) {
+  // NOLINTBEGIN(clang-analyzer-core.*): it supposes a reduction that has no output.
   with_value_as(type, value,
                 [&](auto element) { static_cast<decltype(element)*>(data)[at] = element; });
+  // NOLINTEND(clang-analyzer-core.*)
 }
 
 #undef TROUPE_FLOATING_CASES

@@ -63,7 +63,7 @@ template <class Function>
 auto recompute(const Function& function) {
   std::optional<decltype(function())> result;
   detail::call_recomputed([&] { result.emplace(function()); });
-  return std::move(result).value();
+  return std::move(*result);  // NOLINT(bugprone-unchecked-optional-access): that call has set it
 }
 
 struct GradientCheckOptions {

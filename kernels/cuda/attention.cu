@@ -195,7 +195,7 @@ __global__ void __launch_bounds__(block_threads)
 Index parts_for(Index whole, Index resident) {
   Index parts = std::clamp<Index>(resident / whole, 1, Index{parts_each} * warp_threads);
   while (whole * parts > resident && whole * parts < 16 * resident &&
-         (whole * parts - 1) % resident < resident * 2 / 3)
+         ((whole * parts) - 1) % resident < resident * 2 / 3)
     ++parts;
   return parts;
 }

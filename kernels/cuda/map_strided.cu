@@ -166,7 +166,7 @@ class Mapper {
         for (int j = 0; j < E; ++j) {
           memcpy(&element, &bits[j], sizeof(element));
           if constexpr (std::is_integral_v<T>) {
-            values[j] = static_cast<W>(element);
+            values[j] = static_cast<W>(element);  // NOLINT(*-signed-char-misuse): i8 is a number
           } else {
             values[j] = widen(element);
           }

@@ -130,7 +130,7 @@ bool try_launch(Queue& queue, const op::NormGrad& norm, Views views) {
   const int team = team_for(needed, packs_each);
   // A block for each SM leaves the fewest partial sums. But few rows are spread over all SMs, and
   // many small teams would take long to merge.
-  const Index teams =
+  const auto teams =
       std::min<Index>({most_threads / team, divide_up(body.x.count, queue.sm_count()), 32});
   const auto threads = static_cast<int>(divide_up(teams * team, warp_threads) * warp_threads);
   const std::size_t shared = std::size_t{1} * bytes_each * threads;

@@ -170,7 +170,7 @@ struct TeamRow {
 
   /// A NaN need not win, since it spoils the sums that follow.
   __device__ __forceinline__ float peak() const {
-    float own = least<float>();
+    auto own = least<float>();
     keeper.each_pack([&](int pack, const RowWords& words) {
       row.each_element(pack, words, [&](int /*j*/, auto element, bool inside) {
         if (inside) own = fmaxf(own, element.x);

@@ -55,7 +55,7 @@ __device__ __forceinline__ void start_copy([[maybe_unused]] void* to,
                                            [[maybe_unused]] const void* from,
                                            [[maybe_unused]] bool exists) {
   [[maybe_unused]] const auto address = static_cast<unsigned>(__cvta_generic_to_shared(to));
-  if constexpr (Bytes == pack_bytes) {
+  if constexpr (Bytes == pack_bytes) {  // NOLINT(*-branch-clone): they differ on a GPU
     TROUPE_AMPERE_ASM("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address),
                       "l"(from), "r"(exists ? Bytes : 0) : "memory");
   } else {
@@ -83,7 +83,7 @@ template <bool Transposed>
 __device__ __forceinline__ Fragment load_matrices(const std::byte* row) {
   [[maybe_unused]] const auto address = static_cast<unsigned>(__cvta_generic_to_shared(row));
   Fragment words{};
-  if constexpr (Transposed) {
+  if constexpr (Transposed) {  // NOLINT(*-branch-clone): they differ on a GPU
     TROUPE_AMPERE_ASM(
         "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(words[0]),
         "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");

@@ -14,6 +14,7 @@ struct ByteRows {
         count(view.size(0)),
         bytes(view.size(1) * static_cast<Index>(size_of(view.type))),
         stride(view.stride(0) * static_cast<Index>(size_of(view.type))) {}
+  // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): it takes a skipped row for a null view.
   TROUPE_SHARED std::byte* operator[](Index row) const { return data + (row * stride); }
   /// For `RowMoves`.
   std::uintptr_t address_bits() const {

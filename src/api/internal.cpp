@@ -33,7 +33,9 @@ void sum_gradients(const Group& group, const Tensors& tensors) {
 }
 
 bool is_recording() { return thread_choices().recorder != nullptr; }
-void draw_in_step_with_workers() { thread_choices().recorder->draws_follow_workers = true; }
+void draw_in_step_with_workers() {
+  if (Recorder* recorder = thread_choices().recorder) recorder->draws_follow_workers = true;
+}
 std::size_t op_count(const Program& program) { return ProgramState::op_count(program); }
 
 PrivateFailures::PrivateFailures() : previous_(std::exchange(thread_choices().is_private, true)) {}

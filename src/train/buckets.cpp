@@ -27,7 +27,7 @@ Buckets::Buckets(const FlatLayout& layout, std::size_t least_bytes)
 bool Buckets::sort_by(std::span<const std::int64_t> keys) {
   const auto key = [&](std::size_t bucket) { return keys[bucket]; };
   if (std::ranges::is_sorted(order_, {}, key)) return false;
-  std::ranges::stable_sort(order_, {}, key);
+  std::ranges::sort(order_, {}, [&](std::size_t bucket) { return std::pair(key(bucket), bucket); });
   return true;
 }
 

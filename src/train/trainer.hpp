@@ -14,7 +14,7 @@ class Trainer {
   using Forward = std::function<Losses(const Weights&, const Tensors&)>;
   using Model = std::variant<DataParallel::Model, Forward>;
 
-  Trainer(Group group, const std::vector<Parameter>& parameters, Model model,
+  Trainer(Group members, const std::vector<Parameter>& parameters, Model model,
           const DataParallelOptions& options);
 
   /// With no rate, it only accumulates.

@@ -296,7 +296,8 @@ void a_model_that_throws(Runtime& runtime) {
     EXPECT_THROW(step(1), std::runtime_error);
     throws = false;
     step(1);
-    if ((throws = runtime.process() == 1)) {
+    throws = runtime.process() == 1;
+    if (throws) {
       EXPECT_THROW(step(2), std::runtime_error);
     } else {
       step(2);

@@ -21,7 +21,7 @@ Tensor quadratic(const Replica& replica, const Tensors& shard) {
 
 class QuadraticReference {
  public:
-  explicit QuadraticReference(const DataParallelOptions& options) : options_(options) {}
+  explicit QuadraticReference(DataParallelOptions options) : options_(std::move(options)) {}
 
   // Returns the mean loss.
   double step(const Array& x, double rate) {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <concepts>
+#include <utility>
 
 #include <troupe/core/scalar.hpp>
 #include <troupe/tensor.hpp>
@@ -16,7 +17,7 @@ namespace troupe {
 /// stored.
 class Value {
  public:
-  Value(const Tensor& tensor) : tensor_(tensor), is_tensor_(true) {}
+  Value(Tensor tensor) : tensor_(std::move(tensor)), is_tensor_(true) {}
   template <std::convertible_to<Scalar> T>
   Value(T scalar) : scalar_(scalar) {}
 

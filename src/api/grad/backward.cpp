@@ -162,7 +162,9 @@ Tensors send_backward(Tape& tape, const std::vector<Shape>& shapes, const GradOp
   };
   std::vector<std::size_t> order(shapes.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater{}, steps_before);
+  std::ranges::sort(order, {}, [&](std::size_t input) {
+    return std::pair(tape.steps.size() - steps_before(input), input);
+  });
   Tensors results(shapes.size());
   std::size_t step = tape.steps.size();
   for (const std::size_t input : order) {

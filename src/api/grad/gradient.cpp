@@ -17,7 +17,7 @@ Tensor in_memory_order(const Tensor& term, const Layout& layout) {
   if (layout.contiguous()) return term;
   std::vector<int> axes(layout.rank());
   std::iota(axes.begin(), axes.end(), 0);
-  std::ranges::stable_sort(axes, std::greater{}, [&](int axis) { return layout.strides[axis]; });
+  std::ranges::sort(axes, {}, [&](int axis) { return std::pair(-layout.strides[axis], axis); });
   return permute(term, axes);
 }
 

@@ -62,15 +62,16 @@ void Recomputation::prune() {
   std::vector<bool> needed(inner_.size());
   for (const auto& [slot, view] : dropped_) needed[view.inner] = true;
   std::vector<Sent> kept;
-  for (auto sent = sent_.rbegin(); sent != sent_.rend(); ++sent) {
+  for (; !sent_.empty(); sent_.pop_back()) {
+    Sent& sent = sent_.back();
     const bool stays = std::ranges::any_of(
-        std::span(sent->arguments).first(outputs_of(sent->op).count),
+        std::span(sent.arguments).first(outputs_of(sent.op).count),
         [&](const Argument& output) { return output.inner >= 0 && needed[output.inner]; });
-    for (const Argument& argument : sent->arguments) {
+    for (const Argument& argument : sent.arguments) {
       if (stays && argument.inner >= 0) needed[argument.inner] = true;
       if (!stays && argument.slot) saved_->release(*argument.slot);
     }
-    if (stays) kept.push_back(std::move(*sent));
+    if (stays) kept.push_back(std::move(sent));
   }
   sent_.assign(std::make_move_iterator(kept.rbegin()), std::make_move_iterator(kept.rend()));
 }

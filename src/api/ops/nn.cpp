@@ -85,8 +85,8 @@ Dropout dropout(const Tensor& x, double p, Generator* generator, const Into& y, 
   const Call call("dropout", {&x}, {&y, &mask});
   call.require_floating(x);
   const double scale = keep_scale(call, p);
-  const Dropout results{call.result(y, x.shape(), x.dtype()),
-                        call.result(mask, x.shape(), DType::boolean)};
+  Dropout results{call.result(y, x.shape(), x.dtype()),
+                  call.result(mask, x.shape(), DType::boolean)};
   if (x.count() == 0) return results;
   const auto flat = [&](const Tensor& result) {
     return call.output(result, x.shape(), Form::contiguous);

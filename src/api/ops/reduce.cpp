@@ -62,8 +62,7 @@ FoldedInput folded_input(const Call& call, const Tensor& x, std::optional<Axis> 
   if (Tensor view = folded_view(x, folded); view.defined()) return {std::move(view), {}};
   std::vector<int> order(x.rank());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater{},
-                           [&](int each) { return detail::layout_of(x).strides[each]; });
+  std::ranges::sort(order, {}, [&](int each) { return std::pair(-x.stride(each), each); });
   const int reduced = axis ? call.axis(axis->index, x.rank()) : -1;
   if (axis) axis->index = static_cast<int>(std::ranges::find(order, reduced) - order.begin());
   const Tensor sorted = permute(x, order);

@@ -44,16 +44,16 @@ class Blas {
   cublasHandle_t handle_at(int index);
   cublasLtHandle_t light_handle_at(int index);
   Plan& plan_for(cublasLtHandle_t handle, const op::MergedMatmul& merged,
-                 std::span<const View> views);
+                 std::span<const View> all);
   Plan make_plan(cublasLtHandle_t handle, const op::MergedMatmul& merged,
-                 std::span<const View> views) const;
+                 std::span<const View> all) const;
   static cublasStatus_t multiply(cublasLtHandle_t handle, const Plan& plan,
                                  const cublasLtMatmulAlgo_t& algorithm,
-                                 const op::MergedMatmul& merged, std::span<const View> views,
+                                 const op::MergedMatmul& merged, std::span<const View> all,
                                  std::span<std::byte> workspace, cudaStream_t stream);
   /// False if cuBLASLt has no algorithm for this.
   bool try_matmul(cublasLtHandle_t handle, CudaQueue& stream, const op::MergedMatmul& merged,
-                  std::span<const View> views);
+                  std::span<const View> all);
 
   bool tune_;
   bool replay_;

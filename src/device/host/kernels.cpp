@@ -2,6 +2,7 @@
 #include "device/host/kernels.hpp"
 
 #include <algorithm>
+#include <tuple>
 #include <vector>
 
 #include "device/epilogue.hpp"
@@ -51,13 +52,16 @@ class Host {
 
   template <class Make>
   kernels::Sorted sorted(Index count, int /*bits*/, const Make& make, std::size_t more) {
-    std::vector<kernels::SortPair> pairs(count);
-    for (Index i = 0; i < count; ++i) pairs[i] = make(i);
-    std::ranges::stable_sort(pairs, {}, &kernels::SortPair::key);
+    // Equal keys keep their order. `make` may read the last call's results.
+    std::vector<std::tuple<std::uint64_t, Index, Index>> all(count);
+    for (Index i = 0; i < count; ++i) {
+      const auto [key, value] = make(i);
+      all[i] = {key, i, value};
+    }
+    std::ranges::sort(all);
     keys_.resize(count);
     values_.resize(count);
-    std::ranges::transform(pairs, keys_.begin(), &kernels::SortPair::key);
-    std::ranges::transform(pairs, values_.begin(), &kernels::SortPair::value);
+    for (Index i = 0; i < count; ++i) std::tie(keys_[i], std::ignore, values_[i]) = all[i];
     return {keys_.data(), values_.data(), scratch(more)};
   }
 
