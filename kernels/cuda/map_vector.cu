@@ -6,9 +6,9 @@
 namespace troupe::detail::kernels {
 namespace {
 
-// Two packs in flight for each argument hide the latency of memory.
-constexpr int packs_per_thread = 2;
-constexpr int block_packs = packs_per_thread * block_threads;
+// Two packs in flight for each argument hide the latency of memory. Loose ones take twice the
+// registers, so with many arguments, more threads do that better.
+constexpr int packs_per_thread(int arity, bool loose) { return loose && arity > 2 ? 1 : 2; }
 
 struct Argument {
   const void* data;
@@ -31,24 +31,37 @@ struct VectorMap {
   std::array<Argument, Arity> in;
 };
 
-/// N elements of one argument. They stay as they are stored until they are used, which takes fewer
+/// So many bytes, at the start of four words.
+template <std::size_t Bytes>
+__device__ __forceinline__ uint4 load_words(const void* address) {
+  if constexpr (Bytes == 16) {
+    return *static_cast<const uint4*>(address);
+  } else if constexpr (Bytes == 8) {
+    const uint2 both = *static_cast<const uint2*>(address);
+    return {both.x, both.y, 0, 0};
+  } else {
+    using Unit = std::conditional_t<Bytes == 1, std::uint8_t,
+                                    std::conditional_t<Bytes == 2, std::uint16_t, unsigned>>;
+    return {*static_cast<const Unit*>(address), 0, 0, 0};
+  }
+}
+
+/// N elements of one argument. They stay in whole words until they are used, which takes fewer
 /// registers, and lets other loads start meanwhile.
 template <class T, int N, bool Loose>
 struct Loaded {
   __device__ __forceinline__ void read(const Argument& argument, const T* address, int first,
                                        int count) {
     if (argument.repeats) {
-      if (argument.data != nullptr) pack.at[0] = *address;
+      if (argument.data != nullptr) words.x = load_words<sizeof(T)>(address).x;
     } else if constexpr (Loose) {
       fetch = {address, first * int{sizeof(T)}, count * int{sizeof(T)}};
     } else {
-      pack = load_pack<N>(address);
+      words = load_words<N * sizeof(T)>(address);
     }
   }
 
-  __device__ __forceinline__ Pack<T, N> stored() const {
-    return Loose ? as_pack_of<T, N>(fetch.words()) : pack;
-  }
+  __device__ __forceinline__ uint4 stored() const { return Loose ? fetch.words() : words; }
 
   static __device__ __forceinline__ float value_of(T element) {
     if constexpr (std::is_same_v<T, bool>) {
@@ -60,7 +73,7 @@ struct Loaded {
     }
   }
   __device__ __forceinline__ float repeated(const Argument& argument) const {
-    return argument.data != nullptr ? value_of(pack.at[0]) : argument.constant;
+    return argument.data != nullptr ? value_of(as_pack_of<T, 1>(words).at[0]) : argument.constant;
   }
 
   __device__ __forceinline__ Pack<float, N> values(const Argument& argument) const {
@@ -69,23 +82,24 @@ struct Loaded {
 #pragma unroll
       for (float& each : all.at) each = repeated(argument);
     } else {
-      const Pack<T, N> own = stored();
+      const Pack<T, N> own = as_pack_of<T, N>(stored());
 #pragma unroll
       for (int j = 0; j < N; ++j) all.at[j] = value_of(own.at[j]);
     }
     return all;
   }
 
-  /// Four booleans, each as 0 or 1.
-  __device__ __forceinline__ unsigned truths(const Argument& argument, int word) const {
-    if (argument.repeats) return repeated(argument) != 0 ? 0x01010101 : 0;
-    const Pack<T, N> own = stored();
-    unsigned bytes = 0;
-    memcpy(&bytes, &own.at[4 * word], sizeof(bytes));
-    return ((bytes | ((bytes & 0x7f7f7f7f) + 0x7f7f7f7f)) >> 7) & 0x01010101;
+  /// Booleans, each as the lowest bit of its byte.
+  __device__ __forceinline__ Pack<unsigned, 4> truths(const Argument& argument) const {
+    Pack<unsigned, 4> all = as_pack_of<unsigned>(stored());
+    const unsigned same = argument.repeats && repeated(argument) != 0 ? ~0U : 0;
+#pragma unroll
+    for (unsigned& bytes : all.at)
+      bytes = argument.repeats ? same : (bytes | ((bytes & 0x7f7f7f7f) + 0x7f7f7f7f)) >> 7;
+    return all;
   }
 
-  Pack<T, N> pack;
+  uint4 words;
   Fetch<true> fetch;
 };
 
@@ -130,14 +144,15 @@ struct Piece {
 
   // Logic takes a word at a time, by the formula's truth table.
   __device__ __forceinline__ Pack<Out, N> logic(const VectorMap<n>& map) const {
+    const Pack<unsigned, 4> a = x0.truths(map.in[0]),
+                            b = n > 1 ? x[n - 1].truths(map.in[n - 1]) : a;
     std::array<unsigned, N / 4> words{};
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const unsigned a = x0.truths(map.in[0], i / 4),
-                     b = n > 1 ? x[n - 1].truths(map.in[n - 1], i / 4) : a;
       const bool a_holds = (i & 1) != 0, b_holds = (i & 2) != 0;
       if (evaluate<F, float>(a_holds, b_holds, 0, 0) != 0)
-        words[i / 4] |= (a_holds ? a : ~a) & (b_holds ? b : ~b) & 0x01010101;
+        words[i / 4] |= (a_holds ? a.at[i / 4] : ~a.at[i / 4]) &
+                        (b_holds ? b.at[i / 4] : ~b.at[i / 4]) & 0x01010101;
     }
     Pack<Out, N> result;
     memcpy(&result, &words, sizeof(result));
@@ -168,22 +183,23 @@ struct Piece {
 template <class F, class In, class Out, int N, bool Loose>
 __global__ void __launch_bounds__(block_threads)
     map_vector(const __grid_constant__ VectorMap<F::arity> map) {
-  const Index first = (Index{blockIdx.x} * block_packs) + threadIdx.x;
+  constexpr int packs_each = packs_per_thread(F::arity, Loose);
+  const Index first = (Index{blockIdx.x} * packs_each * block_threads) + threadIdx.x;
 
-  std::array<Piece<F, In, Out, N, Loose>, packs_per_thread> pieces;
+  std::array<Piece<F, In, Out, N, Loose>, packs_each> pieces;
 #pragma unroll
-  for (int i = 0; i < packs_per_thread; ++i) {
+  for (int i = 0; i < packs_each; ++i) {
     const Index pack = first + (Index{i} * block_threads);
     const Index row = map.packs_per_row != 0 ? static_cast<unsigned>(pack) / map.packs_per_row : 0;
     pieces[i].locate(map, row, (pack - row * map.packs_per_row) * N);
   }
   follow_predecessor();
 #pragma unroll
-  for (int i = 0; i < packs_per_thread; ++i) {
+  for (int i = 0; i < packs_each; ++i) {
     if (first + (Index{i} * block_threads) < map.packs) pieces[i].read(map);
   }
 #pragma unroll
-  for (int i = 0; i < packs_per_thread; ++i) {
+  for (int i = 0; i < packs_each; ++i) {
     if (first + (Index{i} * block_threads) < map.packs) pieces[i].write(map);
   }
   if constexpr (!Loose) {
@@ -225,7 +241,8 @@ bool try_launch(Queue& queue, const MapPlan& plan) {
                                 static_cast<int>(plan.count % n),
                                 columns,
                                 arguments};
-  const unsigned blocks = std::max(1U, blocks_for(packs, block_packs));
+  const unsigned blocks =
+      std::max(1U, blocks_for(packs, Index{packs_per_thread(F::arity, loose)} * block_threads));
   launch_kernel(queue, loose ? map_vector<F, In, Out, n, true> : map_vector<F, In, Out, n, false>,
                 {blocks, block_threads}, map);
   return true;
