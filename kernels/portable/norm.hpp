@@ -171,6 +171,7 @@ void run(Machine& machine, const op::NormGrad& norm, Views views, Flag* /*flag*/
   with_floating(views[0].type, [&]<class T>(T) {
     using W = Wide<T>;
     NormGradRow<T> rows(norm, views);
+    if (norm.only_rows) return machine.each_row(rows);
     const Index count = rows.x.count, parts = divide_up(count, ColumnTerms<T>::part_rows);
     auto* space =
         reinterpret_cast<W*>(machine.scratch(2 * (count + (parts * rows.x.columns)) * sizeof(W)));

@@ -141,8 +141,10 @@ struct NormGrad {
   bool has_gain = false;
   /// Then rows come last, which it adds to the gradient of the rows.
   bool adds = false;
+  /// Then the gradient of the rows is its one output.
+  bool only_rows = false;
 
-  Outputs outputs() const { return {.count = centres ? 3 : 2}; }
+  Outputs outputs() const { return {.count = only_rows ? 1 : centres ? 3 : 2}; }
 };
 
 /// Which keys each query of an attention sees. Its views, which come last, are vectors of integers:

@@ -75,6 +75,16 @@ Tensor normalise(const char* name, bool centres, const Tensor& x, const Tensor& 
   return call.finish(y);
 }
 
+// Small rows leave most of a GPU idle. In a graph, a kernel that makes only their gradient lets the
+// backward pass go on sooner, while a second one makes those of the parameters on another branch.
+bool is_worth_a_branch(const Call& call, const Tensor& of_rows, const Tensors& inputs) {
+  return call.recorder() != nullptr && of_rows.count() <= 1 << 19 &&
+         of_rows.worker().backend() == Backend::cuda &&
+         std::ranges::none_of(inputs, [&](const Tensor& input) {
+           return input.defined() && detail::may_overlap(input, of_rows);
+         });
+}
+
 LayerNormGrad norm_grad(const char* name, bool centres, const Tensor& error, const Tensor& x,
                         const Tensor& gain, double epsilon, const Into& x_out, const Into& gain_out,
                         const Into& bias_out) {
@@ -91,12 +101,24 @@ LayerNormGrad norm_grad(const char* name, bool centres, const Tensor& error, con
   if (x.count() == 0)
     return {of_x.result, detail::fill(call, of_gain.result, 0),
             centres ? detail::fill(call, of_bias.result, 0) : Tensor()};
-  SomeTensors tensors;
-  for (const Output* output : {&of_x, &of_gain, &of_bias}) tensors.add(output->target);
-  for (const Tensor* input : {&error, &x})
-    tensors.add(call.input(*input, rows, Call::Form::adjacent_columns));
-  tensors.add_vector(call, gain);
-  call.run(detail::op::NormGrad{epsilon, centres, gain.defined()}, tensors.all());
+  const Tensors inputs{
+      call.input(error, rows, Call::Form::adjacent_columns),
+      call.input(x, rows, Call::Form::adjacent_columns),
+      gain.defined() ? call.input(gain, gain.shape(), Call::Form::contiguous) : gain};
+  const auto send = [&](const Tensors& outputs) {
+    SomeTensors tensors;
+    for (const Tensor& output : outputs) tensors.add(output);
+    for (const Tensor& input : inputs) tensors.add(input);
+    call.run(detail::op::NormGrad{.epsilon = epsilon,
+                                  .centres = centres,
+                                  .has_gain = gain.defined(),
+                                  .only_rows = outputs.size() == 1},
+             tensors.all());
+  };
+  Tensor of_rows = of_x.target;
+  if (is_worth_a_branch(call, of_rows, inputs))
+    send({std::exchange(of_rows, call.make(rows, x.dtype()))});
+  send({of_rows, of_gain.target, of_bias.target});
   return {call.finish(of_x), call.finish(of_gain), call.finish(of_bias)};
 }
 

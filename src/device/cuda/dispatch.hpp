@@ -72,7 +72,7 @@ struct CudaDispatch {
     if (!try_cross_entropy(queue, loss, views, options.flag)) (*this)(kernels::RowOp(loss));
   }
   void operator()(const op::NormGrad& norm) const {
-    if (!try_norm_grad(queue, norm, views)) (*this)(kernels::RowOp(norm));
+    if (norm.only_rows || !try_norm_grad(queue, norm, views)) (*this)(kernels::RowOp(norm));
   }
   void operator()(const kernels::RowOp& op) const { launch_row_op(queue, op, views, options.flag); }
 
