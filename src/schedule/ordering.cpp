@@ -21,6 +21,12 @@ int choose_track(const Frontier& last, const Frontier& behind) {
   return best >= 0 ? best : static_cast<int>(std::ranges::min_element(last) - last.begin());
 }
 
+// Each track keeps the largest scratch space that any of its nodes has needed.
+bool needs_much_scratch(const Node& node) {
+  return std::holds_alternative<op::AttentionGrad>(node.op) &&
+         node.operands[0].layout.count() >= 1 << 20;
+}
+
 Slot as_bytes(Slot slot, Range range) {
   slot.type = DType::u8;
   slot.layout = Layout::row_major({static_cast<Index>(range.end - range.begin)},
@@ -78,6 +84,7 @@ Ordering order_nodes(std::span<const Node> nodes) {
   std::unordered_map<BufferId, AccessLog> logs;
   Frontier last{}, last_but_collectives{};
   Point last_collective;
+  std::optional<int> roomy_track;
   for (const Node& node : nodes) {
     // Tracks are the lanes, and a node's tick is its number plus one.
     std::vector<Point> hazards;
@@ -100,6 +107,7 @@ Ordering order_nodes(std::span<const Node> nodes) {
     std::ranges::sort(hazards, std::greater{}, &Point::tick);
     std::ranges::for_each(hazards, follow);
     order.track = choose_track(last, behind);
+    if (needs_much_scratch(node)) order.track = *(roomy_track = roomy_track.value_or(order.track));
     const auto lane = static_cast<Lane>(order.track);
     follow({lane, last[lane]});
 
