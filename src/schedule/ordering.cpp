@@ -1,5 +1,6 @@
 // A graph's edges and tracks, and what it touches as a whole.
 #include <algorithm>
+#include <deque>
 #include <map>
 #include <tuple>
 
@@ -21,11 +22,45 @@ int choose_track(const Frontier& last, const Frontier& behind) {
   return best >= 0 ? best : static_cast<int>(std::ranges::min_element(last) - last.begin());
 }
 
-// Each track keeps the largest scratch space that any of its nodes has needed.
-bool needs_much_scratch(const Node& node) {
-  return std::holds_alternative<op::AttentionGrad>(node.op) &&
-         node.operands[0].layout.count() >= 1 << 20;
-}
+/// A large op fills the GPU, so it gains nothing from running far ahead of earlier ones. And until
+/// they are known to have finished, their temporaries' memory cannot be used again.
+class LargeOps {
+ public:
+  static bool is_one(const Node& node) {
+    const auto is_large = [](const Slot& slot) {
+      return slot.range().end - slot.range().begin >= 8 << 20;
+    };
+    const auto is_on_device = [](const Slot& slot) { return slot.buffer.memory == Memory::device; };
+    return node.kind <= Node::Kind::fused && std::ranges::any_of(node.operands, is_large) &&
+           std::ranges::all_of(node.operands, is_on_device);
+  }
+
+  /// Adds what a new one follows: all but the latest, unless it would then wait for a later
+  /// collective than it must.
+  void add_hazards(std::uint64_t last_collective, std::vector<Point>& hazards) const {
+    for (const Entry& entry : earlier_) {
+      if (entry.last_collective <= last_collective) hazards.push_back(entry.point);
+    }
+  }
+
+  void add(Point point, std::uint64_t last_collective) {
+    latest_.push_back({point, last_collective});
+    if (latest_.size() < side_by_side) return;
+    earlier_[latest_.front().point.lane] = latest_.front();
+    latest_.pop_front();
+  }
+
+ private:
+  static constexpr std::size_t side_by_side = 8;
+  struct Entry {
+    Point point;
+    std::uint64_t last_collective = 0;
+  };
+
+  std::deque<Entry> latest_;
+  /// The last on each track.
+  std::array<Entry, NodeOrder::max_tracks> earlier_{};
+};
 
 Slot as_bytes(Slot slot, Range range) {
   slot.type = DType::u8;
@@ -84,7 +119,9 @@ Ordering order_nodes(std::span<const Node> nodes) {
   std::unordered_map<BufferId, AccessLog> logs;
   Frontier last{}, last_but_collectives{};
   Point last_collective;
-  std::optional<int> roomy_track;
+  LargeOps large_ops;
+  // By tick: that of the latest collective which is finished when the node is.
+  std::vector<std::uint64_t> collective_behind{0};
   for (const Node& node : nodes) {
     // Tracks are the lanes, and a node's tick is its number plus one.
     std::vector<Point> hazards;
@@ -95,6 +132,11 @@ Ordering order_nodes(std::span<const Node> nodes) {
     if (is_collective) hazards.push_back(last_collective);
     for (int track = 0; node.waits_its_turn && track < NodeOrder::max_tracks; ++track)
       hazards.push_back({static_cast<Lane>(track), last_but_collectives[track]});
+    std::uint64_t collective = 0;
+    for (const Point point : hazards)
+      collective = std::max(collective, collective_behind[point.tick]);
+    const bool is_large = LargeOps::is_one(node);
+    if (is_large) large_ops.add_hazards(collective, hazards);
     Frontier behind{};
     NodeOrder order;
     const auto follow = [&](Point point) {
@@ -107,11 +149,13 @@ Ordering order_nodes(std::span<const Node> nodes) {
     std::ranges::sort(hazards, std::greater{}, &Point::tick);
     std::ranges::for_each(hazards, follow);
     order.track = choose_track(last, behind);
-    if (needs_much_scratch(node)) order.track = *(roomy_track = roomy_track.value_or(order.track));
     const auto lane = static_cast<Lane>(order.track);
     follow({lane, last[lane]});
+    collective = std::max(collective, collective_behind[last[lane]]);
 
     last[lane] = result.order.size() + 1;
+    collective_behind.push_back(is_collective ? last[lane] : collective);
+    if (is_large) large_ops.add({lane, last[lane]}, collective);
     if (is_collective) last_collective = {lane, last[lane]};
     if (!is_collective) last_but_collectives[lane] = last[lane];
     for (const Slot& slot : node.operands) {

@@ -39,8 +39,8 @@ struct Ordering {
   std::vector<Frontier> behind;
 };
 /// The edges are the hazards, less those that others imply. More are added only where there would
-/// be more branches than tracks, to keep collectives in their order, to share a large scratch
-/// space, and for `Node::waits_its_turn`.
+/// be more branches than tracks, to keep collectives in their order, to keep large ops near theirs,
+/// and for `Node::waits_its_turn`.
 Ordering order_nodes(std::span<const Node> nodes);
 
 /// Gives temporaries places in one worker's arena. Two share a place only if every use of one is

@@ -86,6 +86,24 @@ TEST_F(Compiling, TemporariesShareMemoryInAChainButNotAcrossBranches) {
   EXPECT_EQ(schedule.arena_bytes[0], 3 * bytes);
 }
 
+TEST_F(Compiling, LargeTemporariesOnSideBranchesDoNotPileUp) {
+  constexpr std::size_t large = 16 << 20;
+  opaque({100, 1});
+  for (BufferId id = 101; id < 160; ++id) {
+    opaque({id, id - 1});
+    opaque({id - 90, id - 1});
+  }
+  for (Node& node : recording.nodes) {
+    for (Slot& slot : node.operands) {
+      slot.buffer.bytes = large;
+      slot.layout = Layout::row_major({large / sizeof(float)});
+    }
+  }
+  const std::vector<NodeOrder>& order = compiled().order;
+  EXPECT_NE(order[1].track, order[2].track);
+  EXPECT_LE(schedule.arena_bytes[0], 7 * large);
+}
+
 TEST_F(Compiling, AProductItsBiasAndItsActivationAreOneNode) {
   product_and_bias();
   map<formula::Relu>({4, 101});
