@@ -71,18 +71,14 @@ struct MergedMatmul {
     adds,
     /// out is the gradient of GELU at that tensor, with the product as the error.
     gelu_grad,
-    // These write one.
-    /// The product's epilogue is GELU, whose input it keeps, in a tensor like out.
+    /// The product's epilogue is GELU, whose input it writes to a tensor like out.
     keeps_gelu_input,
-    /// The sums over k of a [m], or of b [n], in the type of out.
-    sums_a,
-    sums_b,
   };
   /// Its beta is 0.
   Matmul product{};
   Kind kind = Kind::none;
 
-  bool writes_another() const { return kind >= Kind::keeps_gelu_input; }
+  bool writes_another() const { return kind == Kind::keeps_gelu_input; }
   Outputs outputs() const { return {.count = writes_another() ? 2 : 1}; }
 
   template <class T>

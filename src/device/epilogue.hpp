@@ -46,11 +46,6 @@ void for_each_merged_op(const op::MergedMatmul& merged, std::span<const View> vi
                std::array{out, other});
   }
   run(merged.product, own);
-  if (merged.writes_another()) {
-    View terms = own[merged.kind == Kind::sums_a ? 1 : 2];
-    terms.layout = Layout::row_major({1, own[1].size(2), other.layout.count()});
-    return run(op::Reduce{}, std::array{other, terms});
-  }
   const auto id =
       merged.kind == Kind::adds ? Formulas::id<formula::Add>() : Formulas::id<formula::GeluGrad>();
   run(op::Map{.formula = id, .type = out.type}, std::array{out, out, other});

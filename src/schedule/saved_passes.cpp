@@ -1,8 +1,6 @@
 // Saving a pass over memory, by giving an op's work to an earlier one that has the data at hand.
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
-#include <cstring>
 
 #include "kernels/formulas.hpp"
 #include "schedule/overlap.hpp"
@@ -17,11 +15,6 @@ using Merged = op::MergedMatmul::Kind;
 constexpr std::ptrdiff_t farthest_back = 8;
 // A product with no more rows has a kernel of its own, which is faster than any merged one.
 constexpr Index thin_rows = 16;
-
-bool off(const char* name) {
-  const char* v = std::getenv("TROUPE_OFF");
-  return v && std::strstr(v, name);
-}  // TEMP
 
 template <class Formula>
 bool is_map(const Node& node, unsigned constant_mask = 0) {
@@ -59,8 +52,7 @@ class PassSaver {
 
   bool try_any() {
     if (!is_plain_op(first_) || uses_part_of(first_, result_)) return false;
-    if (auto* norm = std::get_if<op::NormGrad>(&first_.op))
-      return !off("norm") && try_norm_grad(*norm);
+    if (auto* norm = std::get_if<op::NormGrad>(&first_.op)) return try_norm_grad(*norm);
     if (auto* loss = std::get_if<op::CrossEntropy>(&first_.op)) return try_loss(*loss);
     const auto* matmul = std::get_if<op::Matmul>(&first_.op);
     if (matmul == nullptr || matmul->beta != 0 || matmul->epilogue != op::Epilogue::none)
@@ -68,7 +60,7 @@ class PassSaver {
     const Shape& shape = first_.operands[0].layout.shape;
     op::MergedMatmul merged{*matmul};
     if (shape[0] != 1 || shape[1] <= thin_rows || size_of(first_.operands[1].type) != 2 ||
-        !(try_result(merged) || try_sums(merged)))
+        !try_product(merged))
       return false;
     first_.op = merged;
     return true;
@@ -119,41 +111,20 @@ class PassSaver {
     return true;
   }
 
-  bool try_result(op::MergedMatmul& merged) {
+  bool try_product(op::MergedMatmul& merged) {
     std::vector<Slot>& slots = first_.operands;
     if (slots[0].type != slots[1].type) return false;
-    if (!off("adds") && take_over_sum()) {
+    if (take_over_sum()) {
       merged.kind = Merged::adds;
-    } else if (!off("dgelu") && slots.size() == 3 && is_map<kernels::formula::GeluGrad>(next_) &&
-               take_over(1)) {
+    } else if (slots.size() == 3 && is_map<kernels::formula::GeluGrad>(next_) && take_over(1)) {
       merged.kind = Merged::gelu_grad;
-    } else if (!off("aux") && is_map<kernels::formula::Gelu>(next_) &&
-               same_run(slots[0], next_.operands[1]) && result_.layout.contiguous()) {
+    } else if (is_map<kernels::formula::Gelu>(next_) && same_run(slots[0], next_.operands[1]) &&
+               result_.layout.contiguous()) {
       merged.kind = Merged::keeps_gelu_input;
       merged.product.epilogue = op::Epilogue::gelu;
       slots.insert(slots.begin() + 1, shaped_as(result_, slots[0]));
     }
     return merged.kind != Merged::none;
-  }
-
-  // The gradients of a weight and of its bias are made of the same error.
-  bool try_sums(op::MergedMatmul& merged) {
-    const auto* reduce = std::get_if<op::Reduce>(&next_.op);
-    std::vector<Slot>& slots = first_.operands;
-    if (off("sums") || reduce == nullptr || reduce->kind != op::Reduction::sum ||
-        slots.size() != 3 || result_.type != slots[0].type)
-      return false;
-    const Slot& terms = next_.operands[1];
-    Slot a = slots[1];
-    std::swap(a.layout.shape[1], a.layout.shape[2]);
-    std::swap(a.layout.strides[1], a.layout.strides[2]);
-    const auto is_summed = [&](const Slot& slot) {
-      return same_run(slot, terms) && slot.layout.shape == terms.layout.shape;
-    };
-    if (!is_summed(a) && !is_summed(slots[2])) return false;
-    merged.kind = is_summed(a) ? Merged::sums_a : Merged::sums_b;
-    slots.insert(slots.begin(), result_);
-    return true;
   }
 
   Node& first_;

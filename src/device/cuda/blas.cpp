@@ -34,8 +34,6 @@ cublasLtEpilogue_t epilogue_of(const op::MergedMatmul& merged, bool bias) {
   if (merged.kind == MergedKind::gelu_grad) return CUBLASLT_EPILOGUE_DGELU;
   if (merged.kind == MergedKind::keeps_gelu_input)
     return bias ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX;
-  if (merged.kind == MergedKind::sums_a) return CUBLASLT_EPILOGUE_BGRADB;
-  if (merged.kind == MergedKind::sums_b) return CUBLASLT_EPILOGUE_BGRADA;
   switch (merged.product.epilogue) {
     case op::Epilogue::relu:
       return bias ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_RELU;
@@ -70,9 +68,7 @@ void set_addresses(const Operation& operation, const op::MergedMatmul& merged,
   const std::span<const View> views = merged.of_product(all);
   const View& other = merged.other(all);
   if (views.size() > 3) describe(CUBLASLT_MATMUL_DESC_BIAS_POINTER, views[3].data);
-  if (merged.kind >= MergedKind::sums_a) {
-    describe(CUBLASLT_MATMUL_DESC_BIAS_POINTER, other.data);
-  } else if (merged.kind >= MergedKind::gelu_grad) {
+  if (merged.kind == MergedKind::gelu_grad || merged.writes_another()) {
     describe(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, other.data);
     describe(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, std::int64_t{other.size(2)});
   }
