@@ -59,7 +59,7 @@ if(TROUPE_BENCH)
   troupe_test(benchmarked_ops bash ${here}/scripts/benchmarked_ops.sh $<TARGET_FILE:ops>)
 endif()
 troupe_test(architectures ${CMAKE_COMMAND} -P ${here}/scripts/architectures.cmake)
-troupe_test(docs bash ${here}/docs/compile.sh ${CMAKE_CXX_COMPILER})
+troupe_test(docs bash ${here}/docs/compile.sh ${CMAKE_CXX_COMPILER} $<TARGET_FILE:troupe>)
 if(TROUPE_HAS_CUDA)
   set(stand_in $<TARGET_FILE:troupe_stand_in>)
   troupe_test(fake_gpus env LD_PRELOAD=${stand_in}:$<TARGET_FILE:troupe_fake_cuda>
