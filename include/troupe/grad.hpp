@@ -24,7 +24,7 @@ struct GradOptions {
 };
 
 struct ValueAndGrad {
-  /// A scalar: the sum of what the function returned.
+  /// A scalar: the sum of what the function returned. f32 for the half types.
   Tensor value;
   /// Each has its input's shape, type and worker. It is zeros if the input was not used.
   Tensors gradients;
@@ -41,8 +41,8 @@ ValueAndGrad value_and_grad(const std::function<Tensor(const Tensors&)>& functio
 /// A view of `x` that is a constant.
 Tensor stop_gradient(const Tensor& x);
 
-/// `errors` are the gradients with respect to the outputs. It returns one gradient for each input,
-/// where an undefined one stands for zeros.
+/// `errors` are the gradients with respect to the outputs. It may not write them. It returns one
+/// gradient for each input, where an undefined one stands for zeros.
 using GradientRule =
     std::function<Tensors(const Tensors& errors, const Tensors& inputs, const Tensors& outputs)>;
 
@@ -70,15 +70,16 @@ struct GradientCheckOptions {
   /// For central differences, as a share of an element's size, or of 1 if that is more. By default
   /// 1e-6 in f64, and 1e-2 in f32.
   std::optional<double> step{};
-  /// Likewise, as a share of the gradient's element. By default 1e-5 in f64, and 2e-2 in f32.
+  /// As a share of the largest element of an input's gradient. By default 1e-5 in f64, and 2e-2 in
+  /// f32. What rounding can do to a difference is allowed besides.
   std::optional<double> tolerance{};
   /// Of each input. Each costs two calls of the function.
   std::int64_t most_elements = 64;
 };
 
 /// Throws unless the function's gradients agree with finite differences, and names the element that
-/// does not. It takes f64 or f32, and blocks. Each call starts from the same state of the
-/// generators of the inputs' workers.
+/// does not. It takes f64 or f32, and throws too if f32 is too coarse to tell. It blocks. Each call
+/// starts from the same state of the generators of the inputs' workers.
 void check_gradients(const std::function<Tensor(const Tensors&)>& function, const Tensors& inputs,
                      const GradientCheckOptions& options = {});
 

@@ -94,7 +94,7 @@ class Optimizer {
   Weights named_weights() const;
 
   /// Calls `forward`, and adds the gradients of the sum of what it returns to those here. Returns
-  /// that sum.
+  /// that sum. If a rule throws midway, the gradients fail, until `clear_error`.
   Tensor backward(const std::function<Tensor(const Weights&)>& forward);
 
   /// It can be recorded. `rate` is a number, or an f32 scalar, which may be a program's parameter.

@@ -82,8 +82,9 @@ class RecordedFunction {
   explicit RecordedFunction(std::function<Tensors(const Tensors&)> function,
                             const RecordOptions& options = {});
 
-  /// The results are new tensors, which later calls leave alone. Inside `record` or
-  /// `value_and_grad`, it simply calls the function.
+  /// The results are new tensors, which later calls leave alone. An argument that is only read is
+  /// read as it was before the call. Inside `record` or `value_and_grad`, it simply calls the
+  /// function.
   Tensors operator()(const Tensors& arguments) const;
 
  private:

@@ -119,8 +119,19 @@ Weights Optimizer::named_weights() const { return name_tensors(own().parts); }
 Tensor Optimizer::backward(const std::function<Tensor(const Weights&)>& forward) {
   detail::require_of("Optimizer", forward != nullptr, "the function is empty");
   detail::TracedPass pass(own().parts, forward);
-  Tensor total = sum(pass.result());
-  pass.backward(/*adds=*/true);
+  Tensor total = detail::total_of(pass.result());
+  try {
+    pass.backward(/*adds=*/true);
+  } catch (...) {
+    // Some of the gradients have been added, and no step may count them.
+    for (const ModelState& part : own().parts) {
+      part.worker.launch({.name = "backward", .writes = {part.gradient}},
+                         [cause = std::current_exception()](LaunchContext& /*context*/) {
+                           std::rethrow_exception(cause);
+                         });
+    }
+    throw;
+  }
   return total;
 }
 

@@ -22,6 +22,12 @@ Tensors views_of(const TrainedParameters& trained, Tensors ModelState::* views) 
   return all;
 }
 
+Tensors weights_in(std::span<const ModelState> parts) {
+  Tensors all;
+  for (const ModelState& part : parts) all.insert(all.end(), {part.compute, part.master});
+  return all;
+}
+
 }  // namespace
 
 NamedTensors name_tensors(std::span<const ModelState> parts) {
@@ -45,9 +51,12 @@ TracedPass::TracedPass(std::span<const ModelState> parts,
               all[trained_[i].first->layout->parameters[trained_[i].second].name] = traced[i];
             return Tensors{forward(std::move(all))};
           },
-          views_of(trained_, &ModelState::weight_views)) {
+          views_of(trained_, &ModelState::weight_views), weights_in(parts)) {
   require_of(parts[0].layout->settings.who, result().defined() && is_floating(result().dtype()),
              "the model must return its losses, in a floating type");
+  require_of(parts[0].layout->settings.who,
+             trained_.empty() || result().count() == 0 || pullback_.uses_inputs(),
+             "the losses depend on no trained weight; take the weights from the model's argument");
 }
 
 void TracedPass::backward(bool adds, const std::function<void(std::size_t)>& on_ready) {

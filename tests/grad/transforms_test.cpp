@@ -81,6 +81,10 @@ TEST_P(Transforms, WhatCannotBeDifferentiatedIsRefusedByName) {
   EXPECT_REJECTED(value_and_grad(squared, {cast(a, DType::i32)}), "value_and_grad", "i32");
   EXPECT_REJECTED(value_and_grad(squared, {a}, {.into = {worker().empty({3})}}),
                   "needs a place of f32[2]");
+  const Tensor columns = worker().zeros({2, 2}), left = select(columns, 1, 0);
+  EXPECT_REJECTED(value_and_grad(squared, {a, a}, {.into = {left, left}}), "overlaps another");
+  value_and_grad(squared, {a, a}, {.into = {left, select(columns, 1, 1)}});
+  EXPECT_THAT(floats(columns), ElementsAre(2, 0, 4, 0));
 
   EXPECT_THAT(floats(relu_grad(a, a)), ElementsAre(1, 2));
   EXPECT_THAT(floats(value_and_grad(squared, {a}).gradients[0]), ElementsAre(2, 4));
@@ -98,7 +102,8 @@ TEST_P(Transforms, AWriteToASavedTensorIsFollowedOrRefused) {
   };
   EXPECT_THAT(with([&] { mul_(constant, 2); }), ElementsAre(3, 4));
   EXPECT_THAT(with([] {}), ElementsAre(6, 8));
-  EXPECT_REJECTED(with([&] { random_(constant, Normal{}); }), "the backward pass needs");
+  EXPECT_THAT(with([&] { arange_(constant, 5); }), ElementsAre(6, 8));
+  EXPECT_THAT(with([&] { random_(constant, Normal{}); }), ElementsAre(5, 6));
   EXPECT_REJECTED(with([&] { std::jthread([&] { fill_(constant, 0); }).join(); }), "mul",
                   "written since");
 }
@@ -139,6 +144,76 @@ TEST_P(Transforms, AUsersRuleServesALaunchAndTheCheckerFindsAWrongOne) {
                       },
                       {worker().zeros({1})}),
                   "the rule gave 0 gradients");
+}
+
+TEST_P(Transforms, ARuleCannotSpoilOtherGradients) {
+  const Tensor a = vector_on(worker(), {1, 2}), b = vector_on(worker(), {3, 4}),
+               kept = empty_like(a);
+  const auto both_by = [&](const GradientRule& rule) {
+    const auto function = [&](const Tensors& x) {
+      const Tensor first = x[0] + 0, second = x[1] + 0;
+      const auto square = [](const Tensors& in) { return Tensors{squared(in)}; };
+      return (with_gradient(square, rule, {first})[0] + with_gradient(square, rule, {second})[0]) *
+             b;
+    };
+    return floats(concatenate(value_and_grad(function, {a, b}).gradients));
+  };
+  EXPECT_THAT(both_by([&](const Tensors& errors, const Tensors& in, const Tensors&) {
+                return Tensors{mul(errors[0] * 2, in[0], into(kept))};
+              }),
+              ElementsAre(6, 16, 18, 32));
+  EXPECT_REJECTED(both_by([](const Tensors& errors, const Tensors& in, const Tensors&) {
+                    return Tensors{mul_(errors[0], in[0] * 2)};
+                  }),
+                  "mul_", "an error that a gradient rule was given");
+}
+
+TEST_P(Transforms, TheCheckerSeesSmallGradientsAndSaysWhenItCannot) {
+  const auto mean_square = [](double slope) {
+    return [slope](const Tensors& x) {
+      const auto rule = [slope](const Tensors& errors, const Tensors& in, const Tensors&) {
+        return Tensors{errors[0] * in[0] * slope};
+      };
+      return mean(
+          with_gradient([](const Tensors& in) { return Tensors{squared(in)}; }, rule, x)[0]);
+    };
+  };
+  const Tensor x = worker().random({1000}, Normal{});
+  EXPECT_NO_THROW(check_gradients(mean_square(2), {x}));
+  EXPECT_REJECTED(check_gradients(mean_square(-2), {x}), "finite differences give");
+  EXPECT_REJECTED(check_gradients([](const Tensors& in) { return sum(squared(in) + 1000); }, {x}),
+                  "use f64");
+}
+
+TEST_P(Transforms, StateFromAnEarlierCallMayBeWrittenAndHalvesAreSummedInF32) {
+  Tensor state = worker().full({100'000}, 1, DType::f16);
+  const auto function = [&](const Tensors& x) {
+    const Tensor y = mul_(state, x[0]);
+    state = stop_gradient(y);
+    return y;
+  };
+  const Tensor two = worker().full({100'000}, 2, DType::f16);
+  EXPECT_EQ(value_and_grad(function, {two}).value.item<float>().get(), 200'000);
+  EXPECT_THAT(floats(cast(value_and_grad(function, {two}).gradients[0], DType::f32)), Each(2));
+}
+
+TEST_P(Transforms, ARecomputedPartMayWriteWhatItReads) {
+  const Tensor x = worker().random({4, 4}, Normal{}, DType::f64);
+  const auto function = [](const Tensors& in) {
+    const Tensor h = sin(in[0]);
+    return recompute([&] {
+      softmax(h, into(h));
+      const Tensor dropped = exp(dropout(h, 0.3, nullptr, into(h)).y);
+      return sin(dropped * matmul(h, in[0], into(h)));
+    });
+  };
+  EXPECT_NO_THROW(check_gradients(function, {x}));
+  worker().set_generator({});
+  const Array wanted = download(value_and_grad(function, {x}).gradients[0]);
+  worker().set_generator({});
+  Tensor got;
+  record([&] { got = value_and_grad(function, {x}).gradients[0]; }).run();
+  EXPECT_TRUE(matches(got, wanted, {1e-9, 1e-12}));
 }
 
 TEST_P(Transforms, RecomputingRepeatsTheDrawsAndNeedsLessMemory) {

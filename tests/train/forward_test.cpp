@@ -68,6 +68,11 @@ TEST_P(ForwardModels, TheMeanIsOverTheirItemsAndMistakesAreNamed) {
                   "a loss for each item");
   EXPECT_REJECTED(loss_of([](const Weights& w, const Tensors&) { return w.within("layer.")["w"]; }),
                   "no weight or buffer named layer.w");
+  EXPECT_REJECTED(
+      loss_of([](const Weights& w, const Tensors& x) { return x[0] * mul_(w["w"], 2); }), "mul_",
+      "only the optimiser may change");
+  EXPECT_REJECTED(loss_of([](const Weights&, const Tensors& x) { return x[0] * 2; }),
+                  "depend on no trained weight");
 }
 
 TEST_P(ForwardModels, BucketsAreReducedDuringTheBackwardPassInAnyOrderOfTheParameters) {
@@ -115,6 +120,21 @@ TEST_P(ForwardModels, APlainLoopAddsUpItsGradients) {
   optimizer.step(0.5);
   EXPECT_THAT(floats(optimizer.named_weights()["a"]), ElementsAre(-1));
   EXPECT_THAT(floats(optimizer.named_weights()["b"]), ElementsAre(1));
+
+  const auto broken = [](const Tensors&, const Tensors&, const Tensors&) -> Tensors {
+    throw std::runtime_error("boom");
+  };
+  EXPECT_THROW(optimizer.backward([&](const Weights& w) {
+    return with_gradient([](const Tensors& x) { return x; }, broken, {w["a"]})[0].to(worker(1)) +
+           w["b"];
+  }),
+               std::runtime_error);
+  optimizer.step(1);
+  EXPECT_THAT(optimizer.clear_error().error.value_or(Error(ErrorCode::device, "")).what(),
+              HasSubstr("boom"));
+  EXPECT_THAT(floats(optimizer.named_weights()["b"]), ElementsAre(1));
+  stop();
+  unobserved();
 }
 
 }  // namespace

@@ -31,15 +31,25 @@ void check_destinations(const Tape& tape, const std::vector<Shape>& shapes,
                   to_string(input.type), to_string(shapes[i]), input.worker.index());
     }
     call.require_writable(to);
-    if (options.adds || !to.is_contiguous()) continue;
+    if (options.adds) continue;
     const Operand operand = operand_of(writing(to));
-    if (written.conflicts(operand))
+    const auto is_shared = [&](const Tensor& other) {
+      return other.defined() && may_overlap(to, other) &&
+             may_share(layout_of(to), layout_of(other));
+    };
+    if (written.conflicts(operand) &&
+        std::ranges::any_of(std::span(options.into).first(i), is_shared))
       call.reject("the place for gradient {} overlaps another; set `adds` to sum them", i);
     written.add(operand);
   }
 }
 
 }  // namespace
+
+Tensor total_of(const Tensor& x) {
+  if (x.rank() == 0 && x.dtype() == wide_type(x)) return x;
+  return sum(x, into(x.worker().empty({}, wide_type(x))));
+}
 
 struct Pullback::State {
   Tape tape;
@@ -48,7 +58,8 @@ struct Pullback::State {
   std::vector<Place> outputs;
 };
 
-Pullback::Pullback(const std::function<Tensors(const Tensors&)>& function, const Tensors& inputs)
+Pullback::Pullback(const std::function<Tensors(const Tensors&)>& function, const Tensors& inputs,
+                   const Tensors& weights)
     : state_(std::make_unique<State>()) {
   if (thread_choices().is_tracing) {
     throw Error(ErrorCode::invalid_argument,
@@ -57,6 +68,8 @@ Pullback::Pullback(const std::function<Tensors(const Tensors&)>& function, const
   }
   Tape& tape = state_->tape;
   const Tape::Scope scope(tape, /*traces=*/true);
+  for (const Tensor& each : weights)
+    tape.read_only.emplace_back(each, "a weight that only the optimiser may change");
   Tensors own;
   for (const Tensor& input : inputs) {
     Call(transform_name, {&input}).require_floating(input);
@@ -66,6 +79,11 @@ Pullback::Pullback(const std::function<Tensors(const Tensors&)>& function, const
   outputs = function(own);
   for (const Tensor& output : outputs)
     state_->outputs.push_back(tape.place_of(output, transform_name));
+}
+
+bool Pullback::uses_inputs() const {
+  return std::ranges::any_of(state_->outputs,
+                             [](const Place& place) { return place.variable >= 0; });
 }
 
 Pullback::Pullback(Pullback&& other) noexcept = default;

@@ -7,16 +7,22 @@
 
 namespace troupe::detail {
 
+/// The sum of its elements, in f32 for a half type.
+Tensor total_of(const Tensor& x);
+
 class Pullback {
  public:
-  /// Calls the function, as `value_and_grad` does.
-  Pullback(const std::function<Tensors(const Tensors&)>& function, const Tensors& inputs);
+  /// Calls the function, as `value_and_grad` does. It may not write `weights`.
+  Pullback(const std::function<Tensors(const Tensors&)>& function, const Tensors& inputs,
+           const Tensors& weights = {});
   Pullback(Pullback&& other) noexcept;
   Pullback& operator=(Pullback&& other) noexcept;
   ~Pullback();
 
   /// What the function returned. The backward pass does not need them.
   Tensors outputs;
+  /// Whether any of those is made from an input.
+  bool uses_inputs() const;
 
   /// Returns the inputs' gradients. `errors` has those of the outputs, or an undefined tensor for
   /// zeros. If it is empty, they are ones. It can be called once.

@@ -8,12 +8,6 @@
 namespace troupe::detail {
 namespace {
 
-auto variable_key(const Tensor& tensor) {
-  const TensorState& state = Handles::of(tensor);
-  return std::tuple<const RuntimeState*, BufferId, std::uint64_t>(
-      state.storage->runtime.get(), state.storage->spec.id, state.alias);
-}
-
 bool may_be_traced(const Tensor& tensor) {
   return tensor.defined() && is_floating(tensor.dtype()) && tensor.count() != 0;
 }
@@ -37,10 +31,22 @@ Tape::Scope::~Scope() {
   thread_choices().is_tracing = outer_traces_;
 }
 
+Tape::Key Tape::key_of(const Tensor& tensor) const {
+  const TensorState& state = Handles::of(tensor);
+  return {state.storage->runtime.get(), state.storage->spec.id,
+          aliases_.contains(state.alias) ? state.alias : 0};
+}
+
+Tensor Tape::add_constant(const Tensor& tensor) {
+  Tensor alias = Handles::alias(tensor);
+  aliases_.insert(Handles::of(alias).alias);
+  return alias;
+}
+
 Tensor Tape::add_alias(const Tensor& tensor, bool is_input) {
   const TracingPause pause;
-  Tensor alias = Handles::alias(contiguous(tensor));
-  numbers_[variable_key(alias)] = static_cast<int>(variables.size());
+  Tensor alias = add_constant(contiguous(tensor));
+  numbers_[key_of(alias)] = static_cast<int>(variables.size());
   variables.push_back({.worker = alias.worker(),
                        .type = alias.dtype(),
                        .offset = alias.offset(),
@@ -52,7 +58,7 @@ Tensor Tape::add_alias(const Tensor& tensor, bool is_input) {
 
 Place Tape::place_of(const Tensor& tensor, const char* name) const {
   if (!may_be_traced(tensor)) return {};
-  const auto found = numbers_.find(variable_key(tensor));
+  const auto found = numbers_.find(key_of(tensor));
   if (found == numbers_.end()) return {};
   const Variable& variable = variables[found->second];
   Place place{found->second, layout_of(tensor)};
@@ -63,7 +69,7 @@ Place Tape::place_of(const Tensor& tensor, const char* name) const {
 }
 
 bool Tape::reaches_variable(const Tensor& tensor, bool but_its_own) const {
-  const auto [runtime, id, alias] = variable_key(tensor);
+  const auto [runtime, id, alias] = key_of(tensor);
   return std::any_of(
       numbers_.lower_bound({runtime, id, 0}), numbers_.lower_bound({runtime, id + 1, 0}),
       [&, own = alias](const auto& known) {
@@ -72,26 +78,41 @@ bool Tape::reaches_variable(const Tensor& tensor, bool but_its_own) const {
       });
 }
 
-void Tape::prepare_write(const Tensor& target, bool is_traced, const char* name) {
+void Tape::check_write(const Tensor& target, bool is_traced, const char* name) const {
   if (!target.defined()) return;
   const int own = place_of(target, name).variable;
   if (reaches_variable(target, /*but_its_own=*/true) ||
-      (is_traced && own < 0 && may_be_traced(target) && Handles::of(target).alias != 0)) {
-    refuse_on_tape(name, fmt::format("it writes {}, which shares its memory with an input or a "
-                                     "stop_gradient; write to a clone",
+      (is_traced && own < 0 && may_be_traced(target) && std::get<2>(key_of(target)) != 0)) {
+    refuse_on_tape(name, fmt::format("it writes {}, which shares its memory with an input, a "
+                                     "stop_gradient or a result of with_gradient; write to a clone",
                                      describe(target)));
   }
   if (own >= 0 && variables[own].is_copy)
     refuse_on_tape(name, "it writes an input that is not contiguous; write to a clone");
-  const std::shared_ptr<void> done(nullptr, [this](void* /*nothing*/) { is_copying_ = false; });
-  is_copying_ = true;
-  saved.copy_before_write(target);
+}
+
+// The command that is about to be sent has made its draw already, and the copies must not take
+// that.
+void Tape::copy_what_is_overwritten(std::span<const Use> uses) {
+  for (const Use& use : uses) {
+    if (use.access == Access::read ||
+        !saved.holds_part_of(*Handles::of(*use.tensor).storage, operand_of(use).layout))
+      continue;
+    const TracingPause pause;
+    Recorder* recorder = thread_choices().recorder;
+    const Recorder::Draw draw =
+        recorder != nullptr ? std::exchange(recorder->next_draw, {}) : Recorder::Draw{};
+    const std::shared_ptr<void> done(nullptr, [this](void* /*nothing*/) { is_copying_ = false; });
+    is_copying_ = true;
+    saved.copy_before_write(view_of(*use.tensor, operand_of(use).layout));
+    if (recorder != nullptr) recorder->next_draw = draw;
+  }
 }
 
 void Tape::add_step(TapeStep step, const Tensors& results) {
   for (const Tensor& result : results) {
     if (step.rule && may_be_traced(result) &&
-        numbers_.emplace(variable_key(result), variables.size()).second) {
+        numbers_.emplace(key_of(result), variables.size()).second) {
       const std::size_t count = Handles::of(result).storage->spec.bytes / size_of(result.dtype());
       variables.push_back({result.worker(), result.dtype(), 0, static_cast<Index>(count)});
     }
@@ -116,10 +137,10 @@ void Tape::check_command(const char* name, std::span<const Use> uses) const {
   for (const Use& use : uses) {
     const Tensor& tensor = *use.tensor;
     const bool writes = use.access != Access::read;
-    if (writes && saved.holds_part_of(*Handles::of(tensor).storage, operand_of(use).layout)) {
-      refuse_on_tape(name,
-                     fmt::format("it writes {}, which the backward pass needs; write to a clone",
-                                 describe(tensor)));
+    for (const auto& [other, what] : read_only) {
+      if (writes && may_overlap(tensor, other) && may_share(layout_of(tensor), layout_of(other)))
+        refuse_on_tape(name, fmt::format("it writes {}, which is {}; write to a clone",
+                                         describe(tensor), what));
     }
     if (!thread_choices().is_tracing) continue;
     reads_variable = reads_variable || place_of(tensor, name).variable >= 0;
@@ -142,10 +163,12 @@ void Tape::note_made(const Tensor& tensor) {
 void Tape::note_op(const Call& call, const Op& op, std::span<const Use> uses, Index index_limit) {
   check_command(call.name(), uses);
   if (open_) open_->note_op(call, op, uses, index_limit);
+  copy_what_is_overwritten(uses);
 }
 
 void Tape::note_task(const char* name, std::span<const Use> uses) {
   check_command(name, uses);
+  copy_what_is_overwritten(uses);
   for (const Use& use : uses) {
     if (open_ && use.access != Access::read) open_->seal(*use.tensor);
   }

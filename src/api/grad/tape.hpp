@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 
 #include "api/grad/recomputation.hpp"
 #include "api/send/observer.hpp"
@@ -68,10 +69,12 @@ class Tape final : public Observer {
 
   /// A contiguous view of `tensor`, or a copy, that is a new variable.
   Tensor add_alias(const Tensor& tensor, bool is_input);
+  /// A view of `tensor` that is a constant.
+  Tensor add_constant(const Tensor& tensor);
   /// Undefined, empty and integer tensors are constants.
   Place place_of(const Tensor& tensor, const char* name) const;
   /// Before an op writes `target`. It throws if the tape cannot follow that.
-  void prepare_write(const Tensor& target, bool is_traced, const char* name);
+  void check_write(const Tensor& target, bool is_traced, const char* name) const;
   /// The results become variables, unless the step has no rule.
   void add_step(TapeStep step, const Tensors& results);
 
@@ -91,17 +94,23 @@ class Tape final : public Observer {
   std::vector<Variable> variables;
   std::vector<TapeStep> steps;
   SavedTensors saved;
+  /// Tensors that no command may write, each with what the message should call it.
+  std::vector<std::pair<Tensor, const char*>> read_only;
 
  private:
   using Key = std::tuple<const RuntimeState*, BufferId, std::uint64_t>;
 
+  /// The aliases of other tapes count as none, which is 0.
+  Key key_of(const Tensor& tensor) const;
   /// Whether a write to it would change a variable. With `but_its_own`, one of another alias.
   bool reaches_variable(const Tensor& tensor, bool but_its_own) const;
-  /// Refuses a command that would lose a gradient, or spoil a saved tensor.
+  /// Refuses a command that would lose a gradient, or write what is read-only.
   void check_command(const char* name, std::span<const Use> uses) const;
+  void copy_what_is_overwritten(std::span<const Use> uses);
   Recomputation* recomputation_of(SavedTensors::Slot slot);
 
   std::map<Key, int> numbers_;
+  std::set<std::uint64_t> aliases_;
   /// By their first slot.
   std::map<SavedTensors::Slot, Recomputation> recomputations_;
   std::optional<Recomputation> open_;

@@ -1,4 +1,4 @@
-// Saving comes before the writes are prepared, so an op may overwrite what its own rule needs.
+// Saving comes before the op, so an op may overwrite what its own rule needs.
 #include "api/grad/traced_op.hpp"
 
 #include <troupe/ops/copy.hpp>
@@ -16,7 +16,7 @@ TracedOp::TracedOp(const char* name, const Tensors& inputs, const Tensors& targe
   for (const Tensor& tensor : saved) {
     if (is_traced_) step_.saved.push_back(tape_.saved.add(tensor));
   }
-  for (const Tensor& target : targets) tape_.prepare_write(target, is_traced_, name);
+  for (const Tensor& target : targets) tape_.check_write(target, is_traced_, name);
 }
 
 void TracedOp::finish(const Tensors& results, const Tensors& saved, Rule rule) {

@@ -14,6 +14,14 @@ namespace {
   throw Error(ErrorCode::invalid_argument, fmt::format("{}: {}", name, why));
 }
 
+// A rule may return a buffer that it keeps. A recording holds a handle to each storage too.
+bool may_be_used_again(const Tensor& term) {
+  const detail::Recorder* recorder = detail::thread_choices().recorder;
+  const bool is_recorded = recorder != nullptr &&
+                           recorder->storages.contains(detail::Handles::of(term).storage->spec.id);
+  return detail::Handles::count_of(term) > (is_recorded ? 2 : 1);
+}
+
 // The inputs and then the outputs are saved.
 void apply_users_rule(detail::Backward& back, const GradientRule& rule, std::size_t input_count,
                       std::size_t output_count) {
@@ -25,7 +33,12 @@ void apply_users_rule(detail::Backward& back, const GradientRule& rule, std::siz
     errors.push_back(back.error(i).defined() ? contiguous(back.error(i))
                                              : fill_(empty_like(output), 0));
   }
+  // Other gradients may share their memory.
+  auto& read_only = detail::Tape::current().read_only;
+  for (const Tensor& error : errors)
+    read_only.emplace_back(error, "an error that a gradient rule was given");
   const Tensors terms = rule(errors, inputs, outputs);
+  read_only.resize(read_only.size() - errors.size());
   if (terms.size() != inputs.size()) {
     reject_transform("with_gradient",
                      fmt::format("there are {} inputs, but the rule gave {} gradients",
@@ -38,7 +51,7 @@ void apply_users_rule(detail::Backward& back, const GradientRule& rule, std::siz
                        fmt::format("input {} is {}, but the rule gave it {}", i,
                                    detail::describe(inputs[i]), detail::describe(terms[i])));
     }
-    back.give(i, terms[i]);
+    back.give(i, may_be_used_again(terms[i]) ? clone(terms[i]) : terms[i]);
   }
 }
 
@@ -51,13 +64,13 @@ ValueAndGrad value_and_grad(const std::function<Tensor(const Tensors&)>& functio
   Tensor value = std::exchange(pullback.outputs, {})[0];
   if (!value.defined() || !is_floating(value.dtype()))
     reject_transform("value_and_grad", "the function must return a tensor of a floating type");
-  if (value.rank() != 0) value = sum(value);
+  value = detail::total_of(value);
   return {value, pullback.backward({}, options)};
 }
 
 Tensor stop_gradient(const Tensor& x) {
   const Call call("stop_gradient", {&x});
-  return detail::is_tracing() ? detail::Handles::alias(x) : x;
+  return detail::is_tracing() ? detail::Tape::current().add_constant(x) : x;
 }
 
 Tensors with_gradient(const std::function<Tensors(const Tensors&)>& function, GradientRule rule,

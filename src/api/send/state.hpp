@@ -111,6 +111,10 @@ struct Handles {
   static const std::shared_ptr<const TensorState>& whole(const Tensor& tensor) {
     return of(tensor).base ? tensor.state_->base : tensor.state_;
   }
+  /// How many handles refer to the tensor's storage.
+  static std::int64_t count_of(const Tensor& tensor) {
+    return whole(tensor).use_count() + (of(tensor).base ? tensor.state_.use_count() - 1 : 0);
+  }
   static Worker worker(RuntimePtr runtime, int index) { return {std::move(runtime), index}; }
 
   [[noreturn]] static void throw_undefined(const char* name);
