@@ -22,10 +22,17 @@ void take_saved(GptSettings& settings) {
   Metadata saved = SafetensorsFile(settings.resume).metadata();
   GptShape& shape = settings.shape;
   std::istringstream numbers(saved["gpt"]);
+  const std::int64_t given_context = settings.context;
   numbers >> shape.layers >> shape.heads >> shape.width >> shape.vocabulary >> shape.positions >>
       settings.steps >> settings.batch >> settings.context >> settings.rate;
   if (!numbers || std::min({shape.layers, shape.heads, settings.batch, settings.context}) < 1)
     throw std::runtime_error(settings.resume + ": it is not a checkpoint of train_gpt");
+  if (given_context != 0 && given_context != settings.context)
+    throw std::runtime_error(
+        fmt::format("--context cannot change; the checkpoint has {}", settings.context));
+  if (!settings.model.empty() && settings.model != saved["model"])
+    throw std::runtime_error("--model cannot change; the checkpoint has " + saved["model"]);
+  settings.model = saved["model"];
   if (settings.text.empty() && settings.tokens.empty()) {
     settings.text = saved["text"];
     settings.tokens = saved["tokens"];
@@ -56,22 +63,28 @@ std::optional<int> GptSettings::parse(int argc, char** argv) {
   flags.add("--resume", resume, "A checkpoint to go on from, with its model, data and settings");
   flags.add("--stop-after", stop_after, 1, most, "End with this step, to resume later");
 
-  const std::string default_text = std::exchange(text, {});
+  const std::string default_text = std::exchange(text, {}),
+                    default_model = std::exchange(model, {});
   if (const auto status = flags.parse(argc, argv)) return status;
   if (!text.empty() && !tokens.empty())
     throw std::runtime_error("give --text or --tokens, not both");
   if (!resume.empty()) {
-    if (!weights.empty()) throw std::runtime_error("give --weights or --resume, not both");
     take_saved(*this);
     flags.parse(argc, argv);
   }
   if (text.empty() && tokens.empty()) text = default_text;
+  if (model.empty()) model = weights.empty() ? default_model : "gpt2";
+  for (const std::string& input : {text, tokens, weights}) {
+    std::error_code missing;
+    if (std::filesystem::equivalent(save, input, missing))
+      throw std::runtime_error("--save would overwrite " + input + ", which is an input");
+  }
   return std::nullopt;
 }
 
 void GptSettings::fit_model(std::int64_t vocabulary, std::int64_t training_size) {
   const bool is_tiny = model == "tiny" && weights.empty();
-  if (!weights.empty()) {
+  if (!weights.empty() && resume.empty()) {
     shape = gpt_shape_in(SafetensorsFile(weights));
     rate = 1e-4;
   } else if (resume.empty()) {
@@ -94,6 +107,7 @@ void GptSettings::fit_model(std::int64_t vocabulary, std::int64_t training_size)
 Metadata GptSettings::metadata() const {
   return {{"gpt", fmt::format("{} {} {} {} {} {} {} {} {}", shape.layers, shape.heads, shape.width,
                               shape.vocabulary, shape.positions, steps, batch, context, rate)},
+          {"model", model},
           {"text", absolute(text)},
           {"tokens", absolute(tokens)}};
 }

@@ -29,7 +29,8 @@ double rate_at(std::int64_t step, const GptSettings& settings) {
 DataParallel make_trainer(const Runtime& runtime, const GptSettings& settings) {
   const Worker worker = runtime.worker(0);
   const std::vector<Parameter> parameters = gpt_parameters(worker, settings.shape, settings.seed);
-  if (!settings.weights.empty()) load_gpt(SafetensorsFile(settings.weights), parameters);
+  if (!settings.weights.empty() && settings.resume.empty())
+    load_gpt(SafetensorsFile(settings.weights), parameters);
   return {runtime.world(), parameters,
           [shape = settings.shape](const Weights& weights, const Tensors& shard) {
             return gpt_losses(weights, shape, shard[0]);

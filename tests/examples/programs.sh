@@ -75,6 +75,9 @@ expect fails 'not a checkpoint of train_gpt' train_gpt --resume "$scratch/model"
 expect fails 'wte.weight' train_gpt --weights "$scratch/model"
 expect fails 'at least 4 are needed' train_gpt --text /dev/null
 expect fails 'cannot read it: Is a directory' train_gpt --text "$scratch"
+expect fails 'which is an input' train_gpt --text "$scratch/binary" --save "$scratch/./binary"
+expect fails 'context cannot change' train_gpt --resume "$scratch/broken" --context 4
+expect fails 'model cannot change' train_gpt --resume "$scratch/broken" --model gpt2
 expect fails 'at most 64' train_gpt --context 65
 
 short=(--data "$data" --epochs 2 --batch 5000 --seed 3 --workers 2)
