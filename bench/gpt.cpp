@@ -102,9 +102,7 @@ Tensor batches_for(const Worker& worker, const Workload& workload) {
 class Run {
  public:
   Run(const Workload& workload, bool recorded)
-      : runtime_({.workers = 1,
-                  .backend = Backend::cuda,
-                  .tune_products = std::getenv("TUNE") != nullptr}),
+      : runtime_({.workers = 1, .backend = Backend::cuda}),
         batches_(batches_for(runtime_.worker(0), workload)),
         trainer_(make_trainer(workload, recorded)) {
     runtime_.worker(0).reset_peak_memory();
@@ -154,6 +152,9 @@ std::vector<double> measure(const Workload& workload, bool recorded) {
   for (int done = 0; done < (recorded ? workload.checked_steps : 20); done += steps_in_a_mean)
     losses.push_back(run.train(steps_in_a_mean));
 
+  // Fused kernels are compiled in the background.
+  for (const auto warm = bench::Clock::now() + std::chrono::seconds(2); bench::Clock::now() < warm;)
+    run.train(workload.timed_steps);
   bench::compare(workload.name, {{peer, [&] { run.train(workload.timed_steps); }}}, /*rounds=*/5,
                  workload.timed_steps, "us a step");
   bench::require(!run.has_skipped(), workload.name + " has skipped a step");
@@ -164,14 +165,13 @@ std::vector<double> measure(const Workload& workload, bool recorded) {
 
 }  // namespace
 
-int main(int argc, char** argv) {
-  return bench::run([&] {
+int main() {
+  return bench::run([] {
     // The first also pays for starting CUDA and loading its libraries.
     for (const Workload& workload :
          {Workload{"gpt2", example::gpt2_shape, 8, 200, 10},
           Workload{"tiny", example::tiny_shape, 16, 20, 100},
           Workload{"llama", {12, 12, 768, 32'000, 1024}, 8, 20, 10, 4, 2304}}) {
-      if (argc > 1 && workload.name != argv[1]) continue;
       const std::vector<double> recorded = measure(workload, true),
                                 eager = measure(workload, false);
       const auto& [layers, heads, width, vocabulary, positions] = workload.shape;
