@@ -18,7 +18,7 @@ moved/bin/train_mlp --data "$data" --epochs 1 --batch 20000 | grep '^test accura
 library=$(find moved -name 'libtroupe.so.*' -type f)
 readelf --dynamic "$library" | grep 'SONAME.*libtroupe\.so\.[0-9]'
 if nm --dynamic --defined-only --demangle "$library" | cut -c20- |
-  grep -vP '^((typeinfo|typeinfo name|vtable) for )?troupe::(?!detail::(?!FutureBase|PromiseBase))(?!\w+::State::)'; then
+  grep -vP '^((typeinfo|typeinfo name|vtable) for )?troupe::(?!detail::(?!FutureBase|PromiseBase|call_recomputed))(?!\w+::State::)'; then
   echo "These are exported, and are not public"
   exit 1
 fi
