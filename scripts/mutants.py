@@ -75,8 +75,8 @@ MUTANTS = [
     Mutant(
         "the other workers' addresses in a graph's key",
         "actors/collectives/in_graphs.cpp",
-        "for (const Part& part : parts_)",
-        "for (const Part& part : std::span(parts_).first(1))",
+        "for (const GraphRun::Key& each : keys_)",
+        "for (const GraphRun::Key& each : std::span(keys_).first(1))",
     ),
     Mutant(
         "the verdict that a graph's collective passes on",
