@@ -51,8 +51,11 @@ troupe_test(cuda troupe_tests --gtest_brief=1 --gtest_filter=*/cuda* --need-gpu)
 troupe_test(programs bash ${here}/examples/programs.sh $<TARGET_FILE_DIR:train_mlp>)
 troupe_test(endings_host bash ${here}/programs/endings.sh ${CMAKE_CURRENT_BINARY_DIR} host)
 troupe_test(endings_cuda bash ${here}/programs/endings.sh ${CMAKE_CURRENT_BINARY_DIR} cuda)
-troupe_test(interchange bash ${here}/io/interchange.sh ${PROJECT_BINARY_DIR})
-troupe_test(pretrained bash ${here}/examples/pretrained.sh ${PROJECT_BINARY_DIR})
+set(with_python bash ${here}/scripts/with_python.sh ${PROJECT_BINARY_DIR})
+troupe_test(interchange ${with_python} ml_dtypes,numpy,safetensors
+  ${here}/io/interchange.py $<TARGET_FILE:copy_file>)
+troupe_test(pretrained ${with_python} huggingface_hub,numpy,safetensors
+  ${here}/examples/pretrained.py ${PROJECT_BINARY_DIR})
 troupe_test(differentiated_ops bash ${here}/scripts/differentiated_ops.sh)
 troupe_test(layers bash ${here}/scripts/layers.sh)
 if(TROUPE_BENCH)
