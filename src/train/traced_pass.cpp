@@ -61,10 +61,10 @@ TracedPass::TracedPass(std::span<const ModelState> parts,
 
 void TracedPass::backward(bool adds, const std::function<void(std::size_t)>& on_ready) {
   pullback_.outputs.clear();
-  pullback_.backward({}, {views_of(trained_, &ModelState::gradient_views), adds,
-                          [&](std::size_t input, const Tensor& /*gradient*/) {
-                            if (on_ready) on_ready(trained_[input].second);
-                          }});
+  pullback_.backward({views_of(trained_, &ModelState::gradient_views), adds,
+                      [&](std::size_t input, const Tensor& /*gradient*/) {
+                        if (on_ready) on_ready(trained_[input].second);
+                      }});
 }
 
 }  // namespace troupe::detail

@@ -13,8 +13,7 @@ bool has_destination(const GradOptions& options, std::size_t input) {
   return !options.into.empty() && options.into[input].defined();
 }
 
-}  // namespace
-
+// Adds a term for this view of a variable, summing over the axes that the view repeats.
 void add_term(Gradient& gradient, const Layout& view, Tensor term) {
   const Layout stretched = view.broadcast(term.shape()).value_or(view);
   std::vector<int> summed, others;
@@ -50,6 +49,8 @@ void add_term(Gradient& gradient, const Layout& view, Tensor term) {
   if (!room) gradient.add(kept, total);
 }
 
+}  // namespace
+
 Backward::Backward(Tape& tape, std::vector<Gradient>& gradients, std::size_t step)
     : tape_(tape),
       gradients_(gradients),
@@ -59,9 +60,8 @@ Backward::Backward(Tape& tape, std::vector<Gradient>& gradients, std::size_t ste
 
 const Tensor& Backward::error(std::size_t output) {
   if (output == 0 && constant_ && !errors_[0].defined()) {
-    const Gradient& gradient = gradients_[step_.outputs[0].variable];
-    errors_[0] = broadcast_to(gradient.worker().full({}, *constant_, gradient.type()),
-                              step_.outputs[0].layout.shape);
+    const auto& [variable, layout] = step_.outputs[0];
+    errors_[0] = gradients_[variable].filled(layout.shape, *constant_);
   }
   return errors_[output];
 }
@@ -80,8 +80,7 @@ void Backward::give(std::size_t input, double constant) {
   if (!wants(input)) return;
   const auto& [variable, layout] = step_.inputs[input];
   Gradient& gradient = gradients_[variable];
-  if (layout.repeats() || !gradient.is_whole(layout) || !gradient.try_set(constant))
-    give(input, broadcast_to(gradient.worker().full({}, constant, gradient.type()), layout.shape));
+  if (!gradient.try_set(layout, constant)) give(input, gradient.filled(layout.shape, constant));
 }
 
 Room Backward::find_room(std::size_t input, bool can_add, bool widens) {
@@ -142,8 +141,8 @@ void Backward::run() {
   }
 }
 
-Tensors send_backward(Tape& tape, const std::vector<Shape>& shapes, const GradOptions& options,
-                      const std::function<void(std::vector<Gradient>&)>& seed) {
+Tensors send_backward(Tape& tape, const std::vector<Shape>& shapes,
+                      const std::vector<Place>& outputs, const GradOptions& options) {
   const Tape::Scope scope(tape, /*traces=*/false);
   std::vector<Gradient> gradients(tape.variables.begin(), tape.variables.end());
   const auto is_direct = [&](std::size_t input) {
@@ -154,7 +153,11 @@ Tensors send_backward(Tape& tape, const std::vector<Shape>& shapes, const GradOp
     if (has_destination(options, input)) tape.saved.copy_before_write(options.into[input]);
     if (is_direct(input)) gradients[input].keep_in(options.into[input], options.adds);
   }
-  seed(gradients);
+  for (const auto& [variable, layout] : outputs) {
+    if (variable < 0) continue;
+    Gradient& gradient = gradients[variable];
+    if (!gradient.try_set(layout, 1)) add_term(gradient, layout, gradient.filled(layout.shape, 1));
+  }
 
   // An input's gradient is complete once the first step that used it has been passed.
   const auto steps_before = [&](std::size_t input) {

@@ -52,12 +52,9 @@ class Backward {
   std::vector<std::pair<std::size_t, Tensor>> terms_;
 };
 
-/// Adds a term for this view of a variable, summing over the axes that the view repeats.
-void add_term(Gradient& gradient, const Layout& view, Tensor term);
-
-/// Sends the backward pass, and returns the gradients of the tape's inputs, which have these
-/// shapes. `seed` gives the outputs their errors.
-Tensors send_backward(Tape& tape, const std::vector<Shape>& shapes, const GradOptions& options,
-                      const std::function<void(std::vector<Gradient>&)>& seed);
+/// Sends the backward pass of the sum of `outputs`, and returns the gradients of the tape's inputs,
+/// which have these shapes.
+Tensors send_backward(Tape& tape, const std::vector<Shape>& shapes,
+                      const std::vector<Place>& outputs, const GradOptions& options);
 
 }  // namespace troupe::detail

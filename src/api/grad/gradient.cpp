@@ -41,7 +41,7 @@ Tensor Gradient::view(const Layout& layout) const {
 
 void Gradient::complete() {
   if (constant_) {
-    values_ = broadcast_to(worker().full({}, *constant_, type()), {variable_->count});
+    values_ = filled({variable_->count}, *constant_);
     constant_.reset();
   }
   if (values_.defined() && parts_.empty()) return;
@@ -93,8 +93,12 @@ void Gradient::add(const Layout& layout, Tensor term) {
   room && !room->adds ? copy_(view(layout), term) : add_(view(layout), term);
 }
 
-bool Gradient::try_set(double constant) {
-  if (exists() || destination_.defined()) return false;
+Tensor Gradient::filled(const Shape& shape, double constant) const {
+  return broadcast_to(worker().full({}, constant, type()), shape);
+}
+
+bool Gradient::try_set(const Layout& view, double constant) {
+  if (view.repeats() || !is_whole(view) || exists() || destination_.defined()) return false;
   constant_ = constant;
   return true;
 }

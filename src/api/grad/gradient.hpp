@@ -31,8 +31,11 @@ class Gradient {
   /// Empty if the term must go elsewhere, and then to `add`.
   std::optional<Room> room_for(const Layout& layout, bool can_add);
   void add(const Layout& layout, Tensor term);
-  /// Only if it does not exist yet. False if it has a destination.
-  bool try_set(double constant);
+  /// Takes a first term that is this number in every element, with no op. False if there are
+  /// others, if the view is not the whole variable once, or if there is a destination.
+  bool try_set(const Layout& view, double constant);
+  /// A term that is this number throughout, on its worker and in its type.
+  Tensor filled(const Shape& shape, double constant) const;
 
   /// It may share memory with other gradients, so it must not be written.
   Tensor read(const Layout& layout);

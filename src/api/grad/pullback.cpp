@@ -34,8 +34,7 @@ void check_destinations(const Tape& tape, const std::vector<Shape>& shapes,
     if (options.adds) continue;
     const Operand operand = operand_of(writing(to));
     const auto is_shared = [&](const Tensor& other) {
-      return other.defined() && may_overlap(to, other) &&
-             may_share(layout_of(to), layout_of(other));
+      return other.defined() && may_share(to, other);
     };
     if (written.conflicts(operand) &&
         std::ranges::any_of(std::span(options.into).first(i), is_shared))
@@ -90,23 +89,10 @@ Pullback::Pullback(Pullback&& other) noexcept = default;
 Pullback& Pullback::operator=(Pullback&& other) noexcept = default;
 Pullback::~Pullback() = default;
 
-Tensors Pullback::backward(const Tensors& errors, const GradOptions& options) {
+Tensors Pullback::backward(const GradOptions& options) {
   const std::unique_ptr<State> state = std::move(state_);
   check_destinations(state->tape, state->shapes, options);
-  const auto seed = [&](std::vector<Gradient>& gradients) {
-    for (std::size_t i = 0; i < state->outputs.size(); ++i) {
-      const auto& [variable, layout] = state->outputs[i];
-      if (variable < 0) continue;
-      Gradient& gradient = gradients[variable];
-      if (!errors.empty()) {
-        if (errors[i].defined()) add_term(gradient, layout, errors[i]);
-      } else if (layout.repeats() || !gradient.is_whole(layout) || !gradient.try_set(1)) {
-        add_term(gradient, layout,
-                 broadcast_to(gradient.worker().full({}, 1, gradient.type()), layout.shape));
-      }
-    }
-  };
-  return send_backward(state->tape, state->shapes, options, seed);
+  return send_backward(state->tape, state->shapes, state->outputs, options);
 }
 
 }  // namespace troupe::detail

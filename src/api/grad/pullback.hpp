@@ -24,9 +24,8 @@ class Pullback {
   /// Whether any of those is made from an input.
   bool uses_inputs() const;
 
-  /// Returns the inputs' gradients. `errors` has those of the outputs, or an undefined tensor for
-  /// zeros. If it is empty, they are ones. It can be called once.
-  Tensors backward(const Tensors& errors, const GradOptions& options);
+  /// Returns the gradients of the outputs' sum, by input. It can be called once.
+  Tensors backward(const GradOptions& options);
 
  private:
   struct State;

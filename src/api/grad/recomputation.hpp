@@ -21,6 +21,7 @@ class Recomputation {
   /// Releases the saved tensors that are inner.
   void close();
 
+  SavedTensors::Slot first_slot() const { return first_slot_; }
   bool has_dropped(SavedTensors::Slot slot) const { return dropped_.contains(slot); }
   /// The backward pass will not need it.
   void forget(SavedTensors::Slot slot);

@@ -9,6 +9,9 @@ namespace troupe::detail {
 
 /// Whether two layouts over one storage may have an element in common.
 bool may_share(const Layout& a, const Layout& b);
+inline bool may_share(const Tensor& a, const Tensor& b) {
+  return may_overlap(a, b) && may_share(layout_of(a), layout_of(b));
+}
 
 class SavedTensors {
  public:

@@ -16,11 +16,11 @@ Range elements_of(const Variable& variable) {
   return Layout::row_major({variable.count}, variable.offset).range(DType::u8);
 }
 
-[[noreturn]] void refuse_on_tape(const char* name, const std::string& why) {
+}  // namespace
+
+void refuse_on_tape(const char* name, const std::string& why) {
   throw Error(ErrorCode::invalid_argument, fmt::format("{}: {}", name, why));
 }
-
-}  // namespace
 
 Tape::Scope::Scope(Tape& tape, bool traces)
     : outer_(std::exchange(thread_choices().observer, &tape)),
@@ -138,7 +138,7 @@ void Tape::check_command(const char* name, std::span<const Use> uses) const {
     const Tensor& tensor = *use.tensor;
     const bool writes = use.access != Access::read;
     for (const auto& [other, what] : read_only) {
-      if (writes && may_overlap(tensor, other) && may_share(layout_of(tensor), layout_of(other)))
+      if (writes && may_share(tensor, other))
         refuse_on_tape(name, fmt::format("it writes {}, which is {}; write to a clone",
                                          describe(tensor), what));
     }
@@ -177,14 +177,14 @@ void Tape::note_task(const char* name, std::span<const Use> uses) {
 bool Tape::begin_recomputation() {
   if (open_) return false;
   open_.emplace(saved);
-  open_from_ = saved.size();
   return true;
 }
 
 void Tape::end_recomputation() {
   if (!open_) return;
   open_->close();
-  if (saved.size() != open_from_) recomputations_.emplace(open_from_, std::move(*open_));
+  const SavedTensors::Slot first = open_->first_slot();
+  if (saved.size() != first) recomputations_.emplace(first, std::move(*open_));
   open_.reset();
 }
 

@@ -16,6 +16,9 @@ namespace troupe::detail {
 class Backward;
 using Rule = std::function<void(Backward&)>;
 
+/// Throws `ErrorCode::invalid_argument`, for the call of this name.
+[[noreturn]] void refuse_on_tape(const char* name, const std::string& why);
+
 /// A stretch of a storage, under one alias, that depends on the inputs.
 struct Variable {
   Worker worker;
@@ -114,7 +117,6 @@ class Tape final : public Observer {
   /// By their first slot.
   std::map<SavedTensors::Slot, Recomputation> recomputations_;
   std::optional<Recomputation> open_;
-  SavedTensors::Slot open_from_ = 0;
   /// The copies that keep saved tensors from a write are not recomputed.
   bool is_copying_ = false;
 };

@@ -7,12 +7,9 @@
 namespace troupe {
 
 using detail::Call;
+using detail::refuse_on_tape;
 
 namespace {
-
-[[noreturn]] void reject_transform(const char* name, const std::string& why) {
-  throw Error(ErrorCode::invalid_argument, fmt::format("{}: {}", name, why));
-}
 
 // A rule may return a buffer that it keeps. A recording holds a handle to each storage too.
 bool may_be_used_again(const Tensor& term) {
@@ -40,16 +37,16 @@ void apply_users_rule(detail::Backward& back, const GradientRule& rule, std::siz
   const Tensors terms = rule(errors, inputs, outputs);
   read_only.resize(read_only.size() - errors.size());
   if (terms.size() != inputs.size()) {
-    reject_transform("with_gradient",
-                     fmt::format("there are {} inputs, but the rule gave {} gradients",
-                                 inputs.size(), terms.size()));
+    refuse_on_tape("with_gradient",
+                   fmt::format("there are {} inputs, but the rule gave {} gradients", inputs.size(),
+                               terms.size()));
   }
   for (std::size_t i = 0; i < terms.size(); ++i) {
     if (!terms[i].defined() || !back.wants(i)) continue;
     if (terms[i].shape() != inputs[i].shape() || !is_floating(terms[i].dtype())) {
-      reject_transform("with_gradient",
-                       fmt::format("input {} is {}, but the rule gave it {}", i,
-                                   detail::describe(inputs[i]), detail::describe(terms[i])));
+      refuse_on_tape("with_gradient",
+                     fmt::format("input {} is {}, but the rule gave it {}", i,
+                                 detail::describe(inputs[i]), detail::describe(terms[i])));
     }
     back.give(i, may_be_used_again(terms[i]) ? clone(terms[i]) : terms[i]);
   }
@@ -59,13 +56,13 @@ void apply_users_rule(detail::Backward& back, const GradientRule& rule, std::siz
 
 ValueAndGrad value_and_grad(const std::function<Tensor(const Tensors&)>& function,
                             const Tensors& inputs, const GradOptions& options) {
-  if (!function) reject_transform("value_and_grad", "the function is empty");
+  if (!function) refuse_on_tape("value_and_grad", "the function is empty");
   detail::Pullback pullback([&](const Tensors& own) { return Tensors{function(own)}; }, inputs);
   Tensor value = std::exchange(pullback.outputs, {})[0];
   if (!value.defined() || !is_floating(value.dtype()))
-    reject_transform("value_and_grad", "the function must return a tensor of a floating type");
+    refuse_on_tape("value_and_grad", "the function must return a tensor of a floating type");
   value = detail::total_of(value);
-  return {value, pullback.backward({}, options)};
+  return {value, pullback.backward(options)};
 }
 
 Tensor stop_gradient(const Tensor& x) {
@@ -75,7 +72,7 @@ Tensor stop_gradient(const Tensor& x) {
 
 Tensors with_gradient(const std::function<Tensors(const Tensors&)>& function, GradientRule rule,
                       const Tensors& inputs) {
-  if (!function || !rule) reject_transform("with_gradient", "the function or the rule is empty");
+  if (!function || !rule) refuse_on_tape("with_gradient", "the function or the rule is empty");
   Tensors constants;
   for (const Tensor& input : inputs) {
     detail::Handles::of(input, "with_gradient");
@@ -87,9 +84,9 @@ Tensors with_gradient(const std::function<Tensors(const Tensors&)>& function, Gr
   for (const Tensor& output : outputs) {
     detail::Handles::of(output, "with_gradient");
     if (detail::is_traced(output)) {
-      reject_transform("with_gradient",
-                       "the function uses a tensor that is being differentiated, and not through "
-                       "its argument; list that among the inputs");
+      refuse_on_tape("with_gradient",
+                     "the function uses a tensor that is being differentiated, and not through "
+                     "its argument; list that among the inputs");
     }
   }
   detail::TracedOp op("with_gradient", inputs, {}, inputs);
