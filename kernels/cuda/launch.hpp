@@ -67,6 +67,8 @@ void launch_reduce(Queue& queue, const op::Reduce& reduce, std::span<const View>
 void launch_row_scan(Queue& queue, std::span<const View> views);
 /// False for a k of several thousand.
 bool try_top_k(Queue& queue, std::span<const View> views);
+/// An `op::ScatterRows` that adds. False unless both the table's rows and the indices are few.
+bool try_small_table(Queue& queue, std::span<const View> views, Flag* flag);
 
 /// The ops of portable/row_op.hpp. The three functions after it take the rows that they are faster
 /// for.

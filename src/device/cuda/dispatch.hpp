@@ -94,6 +94,11 @@ struct CudaDispatch {
     if (!try_top_k(queue, views)) (*this)(kernels::PortableOp(top));
   }
 
+  void operator()(const op::ScatterRows& scatter) const {
+    if (!scatter.adds || !try_small_table(queue, views, options.flag))
+      (*this)(kernels::PortableOp(scatter));
+  }
+
   void operator()(const kernels::PortableOp& op) const {
     // These sort with CUB, whose first launches troupe cannot tell from later ones.
     const SynchronizingCall may_load(std::holds_alternative<op::TopK>(op) ||
