@@ -51,7 +51,7 @@ def commands(program: Path, gpu_count: int) -> list[list[str]]:
     if program.name != "between" or gpu_count > 1:
         return [[str(program)]]
     script = Path(__file__).resolve().parents[1] / "scripts" / "stand_in.sh"
-    start = ["env", "TROUPE_STAND_IN_STRICT=0", str(script)]
+    start = ["env", "TROUPE_STAND_IN_STRICT=0", "TROUPE_STAND_IN_BRANCHES=1", str(script)]
     return [[*start, str(count), str(program)] for count in (2, 4, 8)]
 
 

@@ -7,6 +7,7 @@ stand_in=$(dirname "$(readlink -f "$0")")/../../scripts/stand_in.sh
 # With no GPU this ends the script with status 77, before anything is downloaded.
 "$tests" --need-gpu --gtest_brief=1 --gtest_filter=-*
 
+export TROUPE_STAND_IN_BRANCHES=1
 status=0
 # on GPUS FILTER
 on() {

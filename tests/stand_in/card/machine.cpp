@@ -42,6 +42,10 @@ Settings settings_from_environment() {
   const std::string_view checks = variable("TROUPE_STAND_IN_STRICT", "1");
   require(checks == "0" || checks == "1", "TROUPE_STAND_IN_STRICT must be 0 or 1");
   result.strict = checks == "1";
+
+  const std::string_view branches = variable("TROUPE_STAND_IN_BRANCHES", "0");
+  require(branches == "0" || branches == "1", "TROUPE_STAND_IN_BRANCHES must be 0 or 1");
+  result.branches = branches == "1";
   return result;
 }
 

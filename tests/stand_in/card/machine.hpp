@@ -16,6 +16,8 @@ struct Settings {
   int gpus = 2;
   Peers peers = Peers::all;
   bool strict = true;
+  /// Whether the graphs of two ranks keep their parallel branches.
+  bool branches = false;
 };
 Settings settings_from_environment();
 

@@ -83,11 +83,11 @@ ncclResult_t check_call(const char* call, ncclComm_t communicator, cudaStream_t 
 }
 
 // The branches of several ranks' graphs can land in one of the card's hardware queues. A node that
-// waits for a collective then holds up another rank's part of it for good. So with more than two
-// ranks, a capture stays one chain, in the order of its calls.
+// waits for a collective then holds up another rank's part of it for good. So with several ranks, a
+// capture stays one chain, in the order of its calls.
 bool stays_a_chain(unsigned flags) {
-  return flags == cudaStreamSetCaptureDependencies &&
-         (strict() ? seats().size() > 2 : settings().gpus > 2);
+  const std::size_t ranks = strict() ? seats().size() : settings().gpus;
+  return flags == cudaStreamSetCaptureDependencies && ranks > (settings().branches ? 2 : 1);
 }
 
 }  // namespace
