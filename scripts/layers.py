@@ -38,10 +38,12 @@ UTILITIES = [
 ]
 # And the few calls that are not public.
 UTILITIES += ["src/api/internal.hpp", "src/api/grad/pullback.hpp"]
-# `device_info --check` measures with the benchmarks' code, and they time the example's GPT.
+# `device_info --check` measures with the benchmarks' code, and they time the examples' models.
+# A trainer's stages take their turns as a pipeline's do.
 SHARED = {
+    "src/train/": ["src/pipeline/order.hpp"],
     "examples/": ["bench/collective_case.hpp", "bench/raw_nccl.hpp"],
-    "bench/": ["examples/gpt.hpp"],
+    "bench/": ["examples/encoder.hpp", "examples/gpt.hpp"],
 }
 # The only places in the library that may include another library's headers.
 OWNERS = {

@@ -1,4 +1,4 @@
-// Training one model on many workers, each with its own part of every batch.
+// Training one model on many workers: as replicas that share out each batch, and in stages.
 #pragma once
 
 #include <functional>
@@ -12,6 +12,7 @@
 
 #include <troupe/loader.hpp>
 #include <troupe/optimizer.hpp>
+#include <troupe/pipeline.hpp>
 
 namespace troupe {
 
@@ -33,6 +34,23 @@ struct DataParallelOptions {
   /// These two are as in `OptimizerOptions`. After each step, all replicas have rank 0's buffers.
   std::vector<ParameterGroup> groups{};
   std::vector<Parameter> buffers{};
+
+  // The layout. It changes neither the checkpoints nor, beyond rounding, the results.
+
+  /// Cuts a model of layers into this many stages, each on a worker of its own. Adjacent ranks make
+  /// up a replica, which must be in one process.
+  int stages = 1;
+  /// How many layers each stage has. By default they are shared out evenly.
+  std::vector<int> stage_layers{};
+  /// Each list of names or patterns gives one more worker to every stage that uses such weights,
+  /// and those weights lie there. The layers move their tensors there and back.
+  std::vector<std::vector<std::string>> split{};
+  /// Each shard's rows pass through the model in this many pieces. By default one, or with several
+  /// stages, four for each. Not for a hand-written backward pass.
+  std::optional<int> micro_batches{};
+  PipelineSchedule schedule = PipelineSchedule::one_forward_one_backward;
+  /// Each replica keeps and updates only its own share of the master weights and the moments.
+  bool shard_optimizer = false;
 };
 
 /// What the model sees of one worker's copy, during the call. Parameters go by their position,
@@ -66,13 +84,25 @@ class Replica {
   std::size_t member_;
 };
 
-/// Keeps a replica on each worker of a group, all bit for bit the same. One thread at a time may
-/// use it, and every process of the group makes the same calls.
+/// Keeps replicas of a model on a group, all bit for bit the same. Each has one worker, unless the
+/// options say otherwise. One thread at a time may use it, and every process of the group makes the
+/// same calls.
 class DataParallel {
  public:
   /// The forward and a hand-written backward pass, on a shard that is not empty. Returns losses,
   /// which are summed.
   using Model = std::function<Tensor(const Replica& replica, const Tensors& shard)>;
+
+  /// A piece of a model that is only a forward pass. Stages are cut between layers.
+  struct Layer {
+    /// The parameters and buffers that it sees. `*` stands for any text. Several layers may name
+    /// one parameter.
+    std::vector<std::string> weights;
+    /// The first layer gets rows of the shard, and each other gets what the one before returned. So
+    /// they pass the labels along. The last returns `{losses}` or `{losses, count}`, as in
+    /// `Losses`.
+    std::function<Tensors(const Weights& weights, const Tensors& inputs)> forward;
+  };
 
   DataParallel(const Group& group, const std::vector<Parameter>& parameters, Model model,
                const DataParallelOptions& options = {});
@@ -85,10 +115,16 @@ class DataParallel {
   DataParallel(const Group& group, const std::vector<Parameter>& parameters, Forward forward,
                const DataParallelOptions& options = {})
       : DataParallel(ForwardModel(std::move(forward)), group, parameters, options) {}
+  /// The same for a model of layers. It is a template so that `{}` still means a `Model`.
+  template <class = void>
+  DataParallel(const Group& group, const std::vector<Parameter>& parameters,
+               std::vector<Layer> layers, const DataParallelOptions& options = {})
+      : DataParallel(std::move(layers), group, parameters, options) {}
   DataParallel(DataParallel&& other) noexcept;
   DataParallel& operator=(DataParallel&& other) noexcept;
   ~DataParallel();
 
+  /// The first worker of each replica. Make the batches for this group.
   const Group& group() const;
 
   /// Keeps this batch's gradients for the next step, with no communication.
@@ -98,12 +134,13 @@ class DataParallel {
   /// fails. A step counts or changes nothing, as an `Optimizer`'s does, and alike on every rank.
   void step(const Batch& batch, double rate);
 
-  /// The master weights on this process's first worker, or on another of its members. They are
-  /// views, which later steps change. Do not write them: use `restore`.
+  /// The master weights of this process's first replica, or of another, each on its stage's worker.
+  /// They are views, which later steps change. Do not write them: use `restore`. With
+  /// `shard_optimizer` and bf16 they are gathered into new tensors, so every process must call it.
   Tensors weights(std::size_t member = 0) const;
   /// What the model sees there: the weights in the compute type, and the buffers.
   Weights named_weights(std::size_t member = 0) const;
-  /// On this process's first worker. It is such a view too.
+  /// Of this process's first replica. It is such a view too.
   const Tensor& buffer(std::string_view name) const;
   /// The mean loss of an item, over the steps that have counted since the last call. NaN if there
   /// were none.
@@ -111,12 +148,14 @@ class DataParallel {
   /// The norm is that of the mean gradient. It throws if a step has failed.
   Future<OptimizerStats> stats() const;
   /// After a failed step, lets training go on, from rank 0's state. See `Tensor::clear_error`.
+  /// If the state is not intact, `step` and `state` throw until a `restore`. Only a hand-written
+  /// model without `shard_optimizer` goes on regardless.
   ClearedError clear_error();
 
   /// What `Optimizer::state` gives, with each rank's generator. It blocks, and throws between
   /// `accumulate` and `step`.
   NamedArrays state() const;
-  /// Takes what `state` gave, perhaps with another number of workers. If that does not fit the
+  /// Takes what `state` gave, perhaps on another layout. If that does not fit the
   /// parameters and the optimiser, in any process, it throws in all and changes nothing.
   void restore(const NamedArrays& state);
 
@@ -124,6 +163,8 @@ class DataParallel {
   using ForwardModel = std::function<Losses(const Weights&, const Tensors&)>;
   DataParallel(ForwardModel model, const Group& group, const std::vector<Parameter>& parameters,
                const DataParallelOptions& options);
+  DataParallel(std::vector<Layer> layers, const Group& group,
+               const std::vector<Parameter>& parameters, const DataParallelOptions& options);
   detail::Trainer& trainer() const;
 
   std::unique_ptr<detail::Trainer> trainer_;

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include <troupe/ops/elementwise.hpp>
+#include <troupe/worker.hpp>
 
 namespace troupe {
 
@@ -22,6 +23,8 @@ class Weights {
   const Tensor& operator[](std::string_view name) const;
   /// The same tensors, with this put before every name: `weights.within("layer1.")["bias"]`.
   Weights within(std::string_view prefix) const;
+  /// The same, all on one worker. Those that are elsewhere are copied.
+  Weights to(const Worker& worker) const;
 
  private:
   std::shared_ptr<const NamedTensors> tensors_;

@@ -32,6 +32,20 @@ void sum_gradients(const Group& group, const Tensors& tensors) {
       tensors);
 }
 
+void scatter_gradients(const Group& group, const Tensors& tensors, const Tensors& out) {
+  send_collective(
+      Handles::of(group),
+      {.name = "reduce_scatter", .kind = Collective::Kind::reduce_scatter, .keeps_outputs = false},
+      tensors, out);
+}
+
+void gather_weights(const Group& group, const Tensors& tensors, const Tensors& out) {
+  send_collective(
+      Handles::of(group),
+      {.name = "all_gather", .kind = Collective::Kind::all_gather, .keeps_outputs = false}, tensors,
+      out);
+}
+
 bool is_recording() { return thread_choices().recorder != nullptr; }
 void draw_in_step_with_workers() {
   if (Recorder* recorder = thread_choices().recorder) recorder->draws_follow_workers = true;

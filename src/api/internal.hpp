@@ -27,6 +27,9 @@ StepScalars decide_step(const StepTallies& tallies, const StepInputs& inputs);
 
 /// An all-reduce of tensors that nobody needs if it fails, so it keeps no copy of them.
 void sum_gradients(const Group& group, const Tensors& tensors);
+/// A reduce-scatter and an all-gather, which keep no copy of `out` either.
+void scatter_gradients(const Group& group, const Tensors& tensors, const Tensors& out);
+void gather_weights(const Group& group, const Tensors& tensors, const Tensors& out);
 
 bool is_recording();
 /// For the program that this thread is recording: its draws from a `Generator` of the user's take

@@ -1,7 +1,6 @@
 // Temporaries whose lives do not overlap share a block, which is as large as the largest of them.
 #include <algorithm>
 #include <deque>
-#include <limits>
 #include <map>
 #include <set>
 
@@ -86,8 +85,10 @@ void ArenaPlan::use(const BufferSpec& buffer, const Frontier& behind, int track,
   life.ends_by[track] = std::max(life.ends_by[track], node + 1);
 }
 
-void ArenaPlan::keep(BufferId id) {
-  lives_[numbers_.at(id)].ends_by.fill(std::numeric_limits<std::size_t>::max());
+void ArenaPlan::keep(BufferId id, std::size_t first, std::size_t end) {
+  Life& life = lives_[numbers_.at(id)];
+  for (std::size_t& count : life.begins_after) count = std::min(count, first);
+  for (std::size_t& count : life.ends_by) count = std::max(count, end);
 }
 
 std::size_t ArenaPlan::place(std::unordered_map<BufferId, std::size_t>& offsets) const {

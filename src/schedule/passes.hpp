@@ -49,8 +49,8 @@ class ArenaPlan {
  public:
   /// Call it for each use, in order. `behind` counts the nodes of all pieces so far.
   void use(const BufferSpec& buffer, const Frontier& behind, int track, std::size_t node);
-  /// Nothing takes its place for the rest of the run.
-  void keep(BufferId id);
+  /// Its place is also its own for the nodes from `first` to before `end`.
+  void keep(BufferId id, std::size_t first, std::size_t end);
   /// Adds each one's offset to `offsets`, and returns the arena's size.
   std::size_t place(std::unordered_map<BufferId, std::size_t>& offsets) const;
 

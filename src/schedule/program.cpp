@@ -2,6 +2,7 @@
 #include "schedule/program.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <set>
 
 #include "schedule/passes.hpp"
@@ -64,9 +65,36 @@ std::optional<std::vector<Slot>> operands_of(const std::vector<Piece>& pieces) {
   return summarise(nodes);
 }
 
+// A meeting must not wait for the work beside it, or hold that up, because they share a place. So a
+// collective keeps its operands' places for the rest of the run. A copy, of which a pipeline has
+// some for each micro-batch, keeps them for this many graphs on either side.
+constexpr std::ptrdiff_t graphs_beside_a_copy = 2;
+
+// The nodes for which the meeting at `node` keeps its places. `starts` are those of the graphs.
+std::pair<std::size_t, std::size_t> kept_by(const Node& meeting, std::size_t node,
+                                            const std::vector<std::size_t>& starts) {
+  constexpr std::size_t for_good = std::numeric_limits<std::size_t>::max();
+  if (meeting.kind == Node::Kind::collective) return {node, for_good};
+  const std::ptrdiff_t next = std::ranges::upper_bound(starts, node) - starts.begin();
+  return {next >= graphs_beside_a_copy ? starts[next - graphs_beside_a_copy] : 0,
+          next + graphs_beside_a_copy < std::ssize(starts) ? starts[next + graphs_beside_a_copy]
+                                                           : for_good};
+}
+
+std::vector<std::size_t> graph_starts(const std::vector<Piece>& pieces) {
+  std::vector<std::size_t> starts;
+  std::size_t before = 0;
+  for (const Piece& piece : pieces) {
+    if (piece.nodes[0].in_graph()) starts.push_back(before);
+    before += piece.nodes.size();
+  }
+  return starts;
+}
+
 // Finds the edges, and where each tensor that the function made is born and used.
 ArenaPlan order_pieces(const Recording& recording, int worker, std::vector<Piece>& pieces) {
   ArenaPlan plan;
+  const std::vector<std::size_t> starts = graph_starts(pieces);
   std::unordered_set<BufferId> born;
   std::size_t before = 0;
   for (Piece& piece : pieces) {
@@ -83,8 +111,9 @@ ArenaPlan order_pieces(const Recording& recording, int worker, std::vector<Piece
         }
         if (!recording.temporaries.contains(buffer.id)) continue;
         plan.use(buffer, ordering.behind[i], ordering.order[i].track, before + i);
-        // Or its next user would wait for another worker.
-        if (piece.nodes[i].is_meeting()) plan.keep(buffer.id);
+        if (!piece.nodes[i].is_meeting()) continue;
+        const auto [first, end] = kept_by(piece.nodes[i], before + i, starts);
+        plan.keep(buffer.id, first, end);
       }
     }
     before += piece.nodes.size();

@@ -1,6 +1,7 @@
 // Placing the parameters and the buffers, and taking their views.
 #include "train/flat_layout.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include <troupe/ops/views.hpp>
@@ -8,9 +9,13 @@
 namespace troupe::detail {
 namespace {
 
+std::int64_t whole_chunks(std::int64_t count, std::int64_t chunks = 1) {
+  const std::int64_t unit = chunks * FlatLayout::chunk;
+  return (count + unit - 1) / unit * unit;
+}
+
 void place_entry(FlatLayout::Entry& entry, std::int64_t& end) {
-  constexpr std::int64_t chunk = FlatLayout::chunk;
-  entry.offset = std::exchange(end, end + ((entry.shape.count() + chunk - 1) / chunk * chunk));
+  entry.offset = std::exchange(end, end + whole_chunks(entry.shape.count()));
 }
 
 template <class Numbers>
@@ -21,23 +26,24 @@ std::optional<std::size_t> number_in(const Numbers& numbers, std::string_view na
 
 }  // namespace
 
-Tensor FlatLayout::Entry::view(const Tensor& flat) const {
-  return reshape(slice(flat, 0, offset, offset + shape.count()), shape);
+Tensor Span::of(const Tensor& flat) const { return slice(flat, 0, begin, end); }
+
+Tensor FlatLayout::Entry::view(const Tensor& flat, std::int64_t first) const {
+  return reshape(slice(flat, 0, offset - first, offset - first + shape.count()), shape);
 }
 
 FlatLayout::FlatLayout(Settings settings, const std::vector<Parameter>& parameters,
-                       const std::vector<Parameter>& buffers)
-    : settings(std::move(settings)) {
+                       const std::vector<Parameter>& buffers, FlatCuts cuts)
+    : settings(std::move(settings)), shards(cuts.shards), size(chunk * shards) {
   for (const auto& [name, initial] : parameters) {
     parameter_numbers_[name] = this->parameters.size();
-    Entry& entry = this->parameters.emplace_back(
-        Entry{name, initial.shape(), DType::f32, this->settings.treatment_of(name)});
-    if (!entry.treatment.frozen) place_entry(entry, trained_end);
+    this->parameters.push_back(
+        {name, initial.shape(), DType::f32, this->settings.treatment_of(name)});
   }
-  size = trained_end;
-  for (Entry& entry : this->parameters) {
-    if (entry.treatment.frozen) place_entry(entry, size);
-  }
+  add_buckets(/*frozen=*/false, cuts.bucket_bytes);
+  trained_buckets_ = buckets.size();
+  trained_end = size;
+  add_buckets(/*frozen=*/true, cuts.bucket_bytes);
   for (const auto& [name, initial] : buffers) {
     buffer_numbers_[name] = this->buffers.size();
     place_entry(this->buffers.emplace_back(Entry{name, initial.shape(), initial.dtype()}),
@@ -45,8 +51,39 @@ FlatLayout::FlatLayout(Settings settings, const std::vector<Parameter>& paramete
   }
 }
 
-Tensor FlatLayout::trained(const Tensor& flat) const {
-  return reshape(slice(flat, 0, chunk, trained_end), {(trained_end / chunk) - 1, chunk});
+// They fill from the last parameter, so the small one is that which a backward pass finishes last.
+void FlatLayout::add_buckets(bool frozen, std::size_t least_bytes) {
+  std::vector<Bucket> added(frozen ? 0 : 1);
+  std::size_t bytes = 0;
+  for (std::size_t i = parameters.size(); i-- > 0;) {
+    if (parameters[i].treatment.frozen != frozen) continue;
+    if (added.empty() || (!added.back().parameters.empty() && bytes >= least_bytes)) {
+      added.emplace_back();
+      bytes = 0;
+    }
+    added.back().parameters.push_back(i);
+    bytes += whole_chunks(parameters[i].shape.count()) * sizeof(float);
+  }
+  std::ranges::reverse(added);
+  for (Bucket& bucket : added) {
+    std::ranges::reverse(bucket.parameters);
+    bucket.begin = size;
+    for (const std::size_t number : bucket.parameters) place_entry(parameters[number], size);
+    // No shard's piece is empty.
+    if (shards > 1) size = whole_chunks(std::max(size, bucket.begin + 1), shards);
+    bucket.end = size;
+    buckets.push_back(std::move(bucket));
+  }
+}
+
+Tensor FlatLayout::trained(const Tensor& shard) const {
+  const std::int64_t end = trained_end / shards;
+  return reshape(slice(shard, 0, chunk, end), {(end / chunk) - 1, chunk});
+}
+
+Span FlatLayout::piece_of(Span bucket, int shard) const {
+  const std::int64_t piece = bucket.size() / shards;
+  return {bucket.begin + (shard * piece), bucket.begin + ((shard + 1) * piece)};
 }
 
 std::optional<std::size_t> FlatLayout::find_parameter(std::string_view name) const {

@@ -1,21 +1,40 @@
 // Where some of a model's parameters and buffers lie in flat tensors.
 #pragma once
 
+#include <limits>
+
 #include "train/settings.hpp"
 
 namespace troupe::detail {
 
+/// Elements of a flat tensor.
+struct Span {
+  std::int64_t size() const { return end - begin; }
+  Tensor of(const Tensor& flat) const;
+
+  std::int64_t begin = 0, end = 0;
+};
+
+struct FlatCuts {
+  /// Among how many replicas the master weights and the moments are shared out.
+  int shards = 1;
+  std::size_t bucket_bytes = std::numeric_limits<std::size_t>::max();
+};
+
 /// The parameters' tensor starts with a header, in which a gradient has the sum of the losses and
 /// the number of items. The trained parameters follow in their order, and then the frozen ones. The
 /// buffers of each type have a tensor of their own.
+///
+/// Adjacent parameters make up a *bucket*. A *shard* has an equal piece of the header and of each
+/// bucket, end to end. So with one shard, that is all of it.
 struct FlatLayout {
   /// Everything starts on a multiple of this many elements. cuBLASLt's fastest kernels want 256
   /// bytes.
   static constexpr std::int64_t chunk = 128;
 
   struct Entry {
-    /// In a flat tensor.
-    Tensor view(const Tensor& flat) const;
+    /// In a flat tensor, or in a part of one that starts at `first`.
+    Tensor view(const Tensor& flat, std::int64_t first = 0) const;
 
     std::string name;
     Shape shape;
@@ -24,23 +43,37 @@ struct FlatLayout {
     std::int64_t offset = 0;
   };
 
-  FlatLayout(Settings settings, const std::vector<Parameter>& parameters,
-             const std::vector<Parameter>& buffers);
+  struct Bucket : Span {
+    std::vector<std::size_t> parameters{};
+  };
 
-  /// The trained parameters, as rows of one chunk each.
-  Tensor trained(const Tensor& flat) const;
+  FlatLayout(Settings settings, const std::vector<Parameter>& parameters,
+             const std::vector<Parameter>& buffers, FlatCuts cuts = {});
+
+  /// The trained parameters in a shard, as rows of one chunk each.
+  Tensor trained(const Tensor& shard) const;
+  /// Where a shard has its piece of a bucket, and which of the bucket's elements those are.
+  Span in_shard(Span bucket) const { return {bucket.begin / shards, bucket.end / shards}; }
+  Span piece_of(Span bucket, int shard) const;
+  /// Those of the trained parameters come first. There is at least one.
+  std::span<const Bucket> trained_buckets() const { return {buckets.data(), trained_buckets_}; }
+
   /// Among `parameters`, or `buffers`. Empty if there is none of that name.
   std::optional<std::size_t> find_parameter(std::string_view name) const;
   std::optional<std::size_t> find_buffer(std::string_view name) const;
 
   Settings settings;
+  int shards;
   /// As they were listed.
   std::vector<Entry> parameters, buffers;
-  std::int64_t trained_end = chunk;
-  std::int64_t size = 0;
+  std::vector<Bucket> buckets;
+  std::int64_t trained_end = 0, size = 0;
   std::map<DType, std::int64_t> buffer_sizes;
 
  private:
+  void add_buckets(bool frozen, std::size_t least_bytes);
+
+  std::size_t trained_buckets_ = 0;
   using Numbers = std::map<std::string, std::size_t, std::less<>>;
   Numbers parameter_numbers_, buffer_numbers_;
 };

@@ -10,14 +10,20 @@
 namespace troupe::detail {
 namespace {
 
-Tensor by_chunk(const Worker& worker, const FlatLayout& layout, double Treatment::* field) {
-  std::vector<float> values;
+Tensor by_chunk(const ModelState& model, double Treatment::* field) {
+  constexpr std::int64_t chunk = FlatLayout::chunk;
+  const FlatLayout& layout = *model.layout;
+  std::vector<float> all(layout.trained_end / chunk), own;
   for (const FlatLayout::Entry& entry : layout.parameters) {
-    const std::int64_t chunks = (entry.shape.count() + FlatLayout::chunk - 1) / FlatLayout::chunk;
-    if (!entry.treatment.frozen)
-      values.insert(values.end(), chunks, static_cast<float>(entry.treatment.*field));
+    if (entry.treatment.frozen) continue;
+    std::fill_n(all.begin() + (entry.offset / chunk), (entry.shape.count() + chunk - 1) / chunk,
+                static_cast<float>(entry.treatment.*field));
   }
-  return worker.upload(values, {std::ssize(values), 1});
+  for (const Span& bucket : layout.trained_buckets()) {
+    const auto [begin, end] = layout.piece_of(bucket, model.shard);
+    own.insert(own.end(), all.begin() + (begin / chunk), all.begin() + (end / chunk));
+  }
+  return model.worker.upload(own, {std::ssize(own), 1});
 }
 
 bool raises_a_flag(const Error& error) {
@@ -26,11 +32,13 @@ bool raises_a_flag(const Error& error) {
 
 }  // namespace
 
-ModelState::ModelState(const Worker& worker, std::shared_ptr<const FlatLayout> shared_layout)
+ModelState::ModelState(const Worker& worker, std::shared_ptr<const FlatLayout> shared_layout,
+                       int shard)
     : worker(worker),
       layout(std::move(shared_layout)),
-      master(worker.zeros({layout->size})),
-      compute(layout->settings.compute == DType::f32
+      shard(shard),
+      master(worker.zeros({layout->size / layout->shards})),
+      compute(layout->settings.compute == DType::f32 && layout->shards == 1
                   ? master
                   : worker.zeros({layout->size}, layout->settings.compute)),
       gradient(worker.zeros({layout->trained_end})),
@@ -38,10 +46,11 @@ ModelState::ModelState(const Worker& worker, std::shared_ptr<const FlatLayout> s
       steps(worker.zeros({}, DType::i64)),
       skipped_steps(worker.zeros({}, DType::i64)),
       gradient_norm(worker.zeros({}, DType::f64)),
+      sealed_steps(worker.zeros({}, DType::i64)),
       loss_sums(worker.zeros({2}, DType::f64)),
       latch(worker.zeros({})) {
   while (moments.size() < layout->settings.moments().size())
-    moments.push_back(worker.zeros({layout->trained_end}));
+    moments.push_back(worker.zeros({layout->trained_end / layout->shards}));
   bool all_as_usual = true;
   for (const FlatLayout::Entry& entry : layout->parameters) {
     weight_views.push_back(entry.view(compute));
@@ -51,8 +60,8 @@ ModelState::ModelState(const Worker& worker, std::shared_ptr<const FlatLayout> s
         all_as_usual && (entry.treatment.frozen || entry.treatment == layout->settings.usual());
   }
   if (!all_as_usual) {
-    weight_decays = by_chunk(worker, *layout, &Treatment::weight_decay);
-    rate_factors = by_chunk(worker, *layout, &Treatment::rate_factor);
+    weight_decays = by_chunk(*this, &Treatment::weight_decay);
+    rate_factors = by_chunk(*this, &Treatment::rate_factor);
   }
   for (const auto& [type, size] : layout->buffer_sizes)
     buffers[type] = {worker.zeros({size}, type), worker.zeros({size}, type)};
@@ -60,36 +69,15 @@ ModelState::ModelState(const Worker& worker, std::shared_ptr<const FlatLayout> s
     buffer_views.push_back(entry.view(buffers[entry.type].live));
 }
 
-void ModelState::initialise(const std::vector<Parameter>& parameters,
-                            const std::vector<Parameter>& initial_buffers) const {
-  for (std::size_t i = 0; i < parameters.size(); ++i)
-    copy_(layout->parameters[i].view(master), parameters[i].initial);
-  for (std::size_t i = 0; i < initial_buffers.size(); ++i) {
-    const FlatLayout::Entry& entry = layout->buffers[i];
-    copy_(entry.view(buffers.at(entry.type).kept), initial_buffers[i].initial);
-  }
-}
-
-Tensors ModelState::persistent() const {
-  Tensors all{master, steps, skipped_steps};
-  all.insert(all.end(), moments.begin(), moments.end());
+Tensors ModelState::persistent(bool with_columns) const {
+  Tensors all{steps, skipped_steps, sealed_steps};
+  for (std::size_t i = 0; with_columns && i <= moments.size(); ++i) all.push_back(column(i));
   for (const auto& [type, each] : buffers) all.push_back(each.kept);
   return all;
 }
 
-void ModelState::refresh() const {
-  if (layout->settings.compute != DType::f32) copy_(compute, master);
-  put_buffers_back();
-}
-
 void ModelState::put_buffers_back() const {
   for (const auto& [type, each] : buffers) copy_(each.live, each.kept);
-}
-
-Tensors ModelState::master_views() const {
-  Tensors views;
-  for (const FlatLayout::Entry& entry : layout->parameters) views.push_back(entry.view(master));
-  return views;
 }
 
 Future<OptimizerStats> ModelState::stats() const {
@@ -101,19 +89,22 @@ Future<OptimizerStats> ModelState::stats() const {
                      stats);
 }
 
-ClearedError clear_step_errors(std::span<const ModelState> models, const Tensors& others) {
+ClearedError clear_step_errors(const ModelStates& models, const Tensors& others) {
   ClearedError all;
   const auto clear = [&](const Tensor& tensor) {
     const ClearedError cleared = tensor.clear_error().get();
     if (!all.error) all.error = cleared.error;
     return cleared;
   };
-  for (const ModelState& model : models) {
+  for (const ModelState* state : models) {
+    const ModelState& model = *state;
     clear(model.latch);
     const bool latched = model.latch.item<float>().get() != 0;
     fill_(model.latch, 0);
     Tensors lasting = model.persistent();
-    lasting.push_back(model.compute);
+    // Shards gather theirs again.
+    model.layout->shards == 1 ? lasting.push_back(model.compute)
+                              : static_cast<void>(clear(model.compute));
     for (const Tensor& tensor : lasting) {
       const auto [error, intact] = clear(tensor);
       // Updates have run since a failure that the latch has seen, but have changed nothing.

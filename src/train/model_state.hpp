@@ -1,7 +1,5 @@
-// What one worker holds of a model: a replica of all of it, or a part.
+// What one worker holds of a model: a copy of all of it, or of a part.
 #pragma once
-
-#include <span>
 
 #include "train/flat_layout.hpp"
 
@@ -15,31 +13,32 @@ struct ModelState {
   };
 
   /// It starts as zeros.
-  ModelState(const Worker& worker, std::shared_ptr<const FlatLayout> layout);
+  ModelState(const Worker& worker, std::shared_ptr<const FlatLayout> layout, int shard = 0);
 
-  /// Copies in the values that its layout was made of. `refresh` must follow.
-  void initialise(const std::vector<Parameter>& parameters,
-                  const std::vector<Parameter>& initial_buffers) const;
-  /// What lasts from step to step.
-  Tensors persistent() const;
-  /// Makes what the model sees follow that: the compute weights, and the live buffers.
-  void refresh() const;
+  /// The master weights for 0, and then each of the moments.
+  const Tensor& column(std::size_t number) const {
+    return number == 0 ? master : moments[number - 1];
+  }
+  /// What lasts from step to step. Without the columns, it is what all shards have alike.
+  Tensors persistent(bool with_columns = true) const;
   void put_buffers_back() const;
-  Tensors master_views() const;
   Future<OptimizerStats> stats() const;
 
   Worker worker;
   std::shared_ptr<const FlatLayout> layout;
-  /// `compute` is `master` itself in f32. The gradient and the moments end with the trained
-  /// parameters.
+  int shard;
+  /// The master weights and the moments are that shard of them. In f32 with one shard, `compute` is
+  /// `master` itself. The gradient and the moments end with the trained parameters.
   Tensor master, compute, gradient;
   Tensors moments;
   std::map<DType, Buffers> buffers;
-  /// For each chunk of the trained parameters. Undefined if all are treated as usual.
+  /// For each chunk of the shard's trained parameters. Undefined if all are treated as usual.
   Tensor weight_decays, rate_factors;
 
   /// These are scalars.
   Tensor rate, steps, skipped_steps, gradient_norm;
+  /// What `steps` was when an update was last known to be complete. See `seal_update`.
+  Tensor sealed_steps;
   /// f64 [2]: the loss and the items of the steps that have counted.
   Tensor loss_sums;
   /// It is 1 from a step that has failed on the device until its error is cleared. No update counts
@@ -51,8 +50,10 @@ struct ModelState {
   Tensors buffer_views;
 };
 
+using ModelStates = std::vector<const ModelState*>;
+
 /// Clears the failures of the steps so far, and lets later ones count. `others` become zeros if
 /// they have failed.
-ClearedError clear_step_errors(std::span<const ModelState> models, const Tensors& others = {});
+ClearedError clear_step_errors(const ModelStates& models, const Tensors& others = {});
 
 }  // namespace troupe::detail

@@ -11,56 +11,42 @@
 namespace troupe {
 namespace {
 
+using detail::ModelPart;
 using detail::ModelState;
 
-std::vector<ModelState> make_parts(const std::vector<Parameter>& parameters,
-                                   const OptimizerOptions& options) {
-  const detail::Settings settings("Optimizer", parameters, options);
+Group holders_of(const std::vector<Parameter>& parameters, const std::vector<Parameter>& buffers) {
   std::vector<Worker> workers;
-  for (const std::vector<Parameter>* list : {&parameters, &options.buffers}) {
+  for (const std::vector<Parameter>* list : {&parameters, &buffers}) {
     for (const Parameter& each : *list) {
       if (std::ranges::count(workers, each.initial.worker()) == 0)
         workers.push_back(each.initial.worker());
     }
   }
   std::ranges::sort(workers, {}, &Worker::index);
-  const Group group(workers);
-  std::vector<ModelState> parts;
+  return workers;
+}
+
+std::vector<ModelPart> parts_on(const Group& group, const detail::Settings& settings,
+                                const std::vector<Parameter>& parameters,
+                                const std::vector<Parameter>& buffers) {
+  std::vector<ModelPart> parts;
   for (const Worker& worker : group.workers()) {
     const auto own = [&](std::vector<Parameter> list) {
       std::erase_if(list, [&](const Parameter& each) { return each.initial.worker() != worker; });
       return list;
     };
-    const std::vector<Parameter> weights = own(parameters), buffers = own(options.buffers);
-    const ModelState& part = parts.emplace_back(
-        worker, std::make_shared<const detail::FlatLayout>(settings, weights, buffers));
-    part.initialise(weights, buffers);
-    part.refresh();
+    parts.emplace_back(worker, settings, own(parameters), own(buffers));
   }
   return parts;
-}
-
-// Gives every part the norm over all, and a latch that is set if any is.
-void examine_together(std::span<const ModelState> parts, Tensors& norms) {
-  Tensors sums;
-  for (std::size_t i = 0; i < parts.size(); ++i) {
-    const Tensor& sum = sums.emplace_back(parts[i].worker.empty({2}, DType::f64));
-    const Tensor wide = cast(norms[i], DType::f64);
-    mul(wide, wide, into(select(sum, 0, 0)));
-    copy_(select(sum, 0, 1), parts[i].latch);
-  }
-  all_reduce(sums);
-  for (std::size_t i = 0; i < parts.size(); ++i) {
-    norms[i] = cast(sqrt(select(sums[i], 0, 0)), DType::f32);
-    copy_(parts[i].latch, select(sums[i], 0, 1) != 0);
-  }
 }
 
 }  // namespace
 
 struct Optimizer::State {
   State(const std::vector<Parameter>& parameters, const OptimizerOptions& options)
-      : parts(make_parts(parameters, options)) {
+      : settings("Optimizer", parameters, options),
+        group(holders_of(parameters, options.buffers)),
+        parts(parts_on(group, settings, parameters, options.buffers)) {
     for (const Parameter& parameter : parameters) {
       const auto [part, number] =
           find(parameter.name, &detail::FlatLayout::find_parameter, "parameter");
@@ -71,17 +57,20 @@ struct Optimizer::State {
   template <class Finder>
   std::pair<const ModelState*, std::size_t> find(std::string_view name, Finder finder,
                                                  const char* kind) const {
-    for (const ModelState& part : parts) {
-      if (const std::optional<std::size_t> number = std::invoke(finder, *part.layout, name))
-        return {&part, *number};
+    for (const ModelState* part : states) {
+      if (const std::optional<std::size_t> number = std::invoke(finder, *part->layout, name))
+        return {part, *number};
     }
     throw Error(ErrorCode::invalid_argument,
                 fmt::format("Optimizer: there is no {} named {}", kind, name));
   }
 
-  const std::vector<ModelState> parts;
+  const detail::Settings settings;
+  const Group group;
+  const std::vector<ModelPart> parts;
+  const detail::ModelStates states = copies_of(parts);
   Tensors masters;
-  detail::SkipWarnings warnings{parts.data()};
+  detail::SkipWarnings warnings{states[0]};
 };
 
 Optimizer::Optimizer(const std::vector<Parameter>& parameters, const OptimizerOptions& options)
@@ -114,21 +103,36 @@ const Tensor& Optimizer::buffer(std::string_view name) const {
 
 Tensors Optimizer::weights() const { return own().masters; }
 
-Weights Optimizer::named_weights() const { return name_tensors(own().parts); }
+Weights Optimizer::named_weights() const { return name_tensors(own().states); }
 
 Tensor Optimizer::backward(const std::function<Tensor(const Weights&)>& forward) {
   detail::require_of("Optimizer", forward != nullptr, "the function is empty");
-  detail::TracedPass pass(own().parts, forward);
-  Tensor total = detail::total_of(pass.result());
+  std::vector<std::string> names;
+  std::vector<detail::PassInput> inputs;
+  Tensors read_only;
+  for (const ModelState* part : own().states) {
+    for (const auto* entries : {&part->layout->parameters, &part->layout->buffers}) {
+      for (const detail::FlatLayout::Entry& entry : *entries)
+        inputs.push_back(pass_input(*part, names.emplace_back(entry.name)));
+    }
+    read_only.insert(read_only.end(), {part->compute, part->master});
+  }
+  detail::TracedPass pass(inputs, read_only, [&](const Tensors& values) {
+    NamedTensors all;
+    for (std::size_t i = 0; i < values.size(); ++i) all[names[i]] = values[i];
+    return Tensors{forward(std::move(all))};
+  });
+  pass.check_losses("Optimizer", std::ranges::any_of(inputs, &detail::PassInput::is_traced));
+  Tensor total = detail::total_of(pass.pullback.outputs[0]);
   try {
-    pass.backward(/*adds=*/true);
+    pass.backward({}, /*adds=*/true);
   } catch (...) {
     // Some of the gradients have been added, and no step may count them.
-    for (const ModelState& part : own().parts) {
-      part.worker.launch({.name = "backward", .writes = {part.gradient}},
-                         [cause = std::current_exception()](LaunchContext& /*context*/) {
-                           std::rethrow_exception(cause);
-                         });
+    for (const ModelState* part : state_->states) {
+      part->worker.launch({.name = "backward", .writes = {part->gradient}},
+                          [cause = std::current_exception()](LaunchContext& /*context*/) {
+                            std::rethrow_exception(cause);
+                          });
     }
     throw;
   }
@@ -136,52 +140,49 @@ Tensor Optimizer::backward(const std::function<Tensor(const Weights&)>& forward)
 }
 
 void Optimizer::step(const Value& rate) {
-  const std::vector<ModelState>& parts = own().parts;
   const Tensor* given = rate.tensor();
-  if (given == nullptr) parts[0].layout->settings.check_rate(rate.scalar().real());
+  if (given == nullptr) own().settings.check_rate(rate.scalar().real());
   detail::require_of("Optimizer",
                      given == nullptr || (given->rank() == 0 && given->dtype() == DType::f32),
                      "the rate must be a number or an f32 scalar");
-  Tensors norms;
-  for (const ModelState& part : parts) {
-    given != nullptr ? copy_(part.rate, *given) : fill_(part.rate, rate.scalar());
-    norms.push_back(examine_gradient(part));
+  std::vector<detail::Update> updates;
+  for (const ModelState* part : own().states) {
+    given != nullptr ? copy_(part->rate, *given) : fill_(part->rate, rate.scalar());
+    updates.emplace_back(*part, part->gradient);
   }
-  if (parts.size() > 1) examine_together(parts, norms);
-  for (std::size_t i = 0; i < parts.size(); ++i) {
-    update_weights(parts[i], norms[i]);
-    fill_(parts[i].layout->trained(parts[i].gradient), 0);
+  if (updates.size() > 1) join_updates(state_->group, updates);
+  for (const detail::Update& update : updates) {
+    update.apply();
+    fill_(update.model->layout->trained(update.gradient), 0);
   }
   state_->warnings.note_step();
 }
 
 Future<OptimizerStats> Optimizer::stats() const {
   own().warnings.look();
-  return state_->parts[0].stats();
+  return state_->states[0]->stats();
 }
 
-ClearedError Optimizer::clear_error() { return clear_step_errors(own().parts); }
+ClearedError Optimizer::clear_error() { return clear_step_errors(own().states); }
 
 NamedArrays Optimizer::state() const {
   own().warnings.look();
   NamedArrays state = save_state(state_->parts);
   std::vector<Generator> generators;
-  for (const ModelState& part : state_->parts) generators.push_back(part.worker.generator());
+  for (const ModelState* part : state_->states) generators.push_back(part->worker.generator());
   state["generators"] = detail::generator_rows(generators);
   return state;
 }
 
 void Optimizer::restore(const NamedArrays& state) {
-  const std::vector<ModelState>& parts = own().parts;
-  const detail::Restoration saved(state, parts);
+  const detail::Restoration saved(state, own().parts);
   state_->warnings.look();
   clear_error();
   saved.load();
   state_->warnings.restart_from(saved.skipped_steps());
-  for (std::size_t i = 0; i < parts.size(); ++i) {
-    parts[i].refresh();
-    fill_(parts[i].gradient, 0);
-    parts[i].worker.set_generator(saved.generator_of(i));
+  for (std::size_t i = 0; i < state_->states.size(); ++i) {
+    fill_(state_->states[i]->gradient, 0);
+    state_->states[i]->worker.set_generator(saved.generator_of(i));
   }
 }
 

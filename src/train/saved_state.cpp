@@ -27,6 +27,15 @@ std::vector<std::pair<const char*, double>> numbers_of(const Settings& settings)
   return numbers;
 }
 
+std::string array_name(const Settings& settings, std::size_t column,
+                       const FlatLayout::Entry& entry) {
+  return (column == 0 ? "weights" : settings.moments()[column - 1]) + ('.' + entry.name);
+}
+
+Tensor kept_buffer(const ModelPart& part, const FlatLayout::Entry& entry) {
+  return entry.view(part.copies[0].buffers.at(entry.type).kept);
+}
+
 const HostArray& saved_array(const NamedArrays& state, const std::string& name, DType type,
                              const Shape& shape) {
   const auto found = state.find(name);
@@ -55,27 +64,28 @@ void require_as_many(const NamedArrays& state, const char* prefix, const char* k
 
 }  // namespace
 
-NamedArrays save_state(std::span<const ModelState> parts) {
+NamedArrays save_state(std::span<const ModelPart> parts) {
   const Settings& settings = parts[0].layout->settings;
   std::vector<double> numbers;
   for (const auto& [name, value] : numbers_of(settings)) numbers.push_back(value);
   NamedArrays state{{"optimizer", HostArray(numbers, {std::ssize(numbers)})}};
+  const ModelState& first = parts[0].copies[0];
   std::vector<std::pair<std::string, Future<HostArray>>> downloads{
-      {"steps", parts[0].steps.download()}, {"skipped_steps", parts[0].skipped_steps.download()}};
-  for (const ModelState& part : parts) {
+      {"steps", first.steps.download()}, {"skipped_steps", first.skipped_steps.download()}};
+  for (const ModelPart& part : parts) {
+    for (std::size_t column = 0; column <= first.moments.size(); ++column) {
+      part.read(column, 0, [&](const FlatLayout::Entry& entry, const Tensor& values) {
+        downloads.emplace_back(array_name(settings, column, entry), values.download());
+      });
+    }
     for (const FlatLayout::Entry& entry : part.layout->parameters) {
-      downloads.emplace_back("weights." + entry.name, entry.view(part.master).download());
       const auto [weight_decay, rate_factor, frozen] = entry.treatment;
-      for (std::size_t i = 0; i < part.moments.size() && !frozen; ++i)
-        downloads.emplace_back(settings.moments()[i] + ('.' + entry.name),
-                               entry.view(part.moments[i]).download());
       if (entry.treatment != settings.usual())
         state["group." + entry.name] = {std::array{weight_decay, rate_factor, frozen ? 1.0 : 0.0},
                                         {3}};
     }
     for (const FlatLayout::Entry& entry : part.layout->buffers)
-      downloads.emplace_back("buffers." + entry.name,
-                             entry.view(part.buffers.at(entry.type).kept).download());
+      downloads.emplace_back("buffers." + entry.name, kept_buffer(part, entry).download());
   }
   for (const auto& [name, values] : downloads) state[name] = values.get();
   return state;
@@ -90,7 +100,7 @@ HostArray generator_rows(const std::vector<Generator>& generators) {
   return {values, {std::ssize(generators), 3}};
 }
 
-Restoration::Restoration(const NamedArrays& state, std::span<const ModelState> parts)
+Restoration::Restoration(const NamedArrays& state, std::span<const ModelPart> parts)
     : parts_(parts),
       steps_(saved_count(state, "steps")),
       skipped_steps_(state.contains("skipped_steps") ? saved_count(state, "skipped_steps") : 0) {
@@ -101,12 +111,12 @@ Restoration::Restoration(const NamedArrays& state, std::span<const ModelState> p
   compare_settings(state, parts[0].layout->settings);
 
   std::size_t parameters = 0, buffers = 0;
-  for (const ModelState& part : parts) {
+  for (const ModelPart& part : parts) {
     for (const FlatLayout::Entry& entry : part.layout->parameters)
-      take_parameter(state, part, entry);
+      take_parameter(state, part.layout->settings, entry);
     for (const FlatLayout::Entry& entry : part.layout->buffers)
-      loads_.emplace_back(entry.view(part.buffers.at(entry.type).kept),
-                          saved_array(state, "buffers." + entry.name, entry.type, entry.shape));
+      loads_["buffers." + entry.name] =
+          saved_array(state, "buffers." + entry.name, entry.type, entry.shape);
     parameters += part.layout->parameters.size();
     buffers += part.layout->buffers.size();
   }
@@ -127,9 +137,8 @@ void Restoration::compare_settings(const NamedArrays& state, const Settings& set
   saved_weight_decay_ = values[0];
 }
 
-void Restoration::take_parameter(const NamedArrays& state, const ModelState& part,
+void Restoration::take_parameter(const NamedArrays& state, const Settings& settings,
                                  const FlatLayout::Entry& entry) {
-  const Settings& settings = part.layout->settings;
   Treatment saved{saved_weight_decay_.value_or(settings.usual().weight_decay)};
   const bool had_group = state.contains("group." + entry.name);
   if (had_group) {
@@ -145,13 +154,10 @@ void Restoration::take_parameter(const NamedArrays& state, const ModelState& par
     compare("the rate_factor of " + entry.name, saved.rate_factor, now.rate_factor);
   }
 
-  loads_.emplace_back(entry.view(part.master),
-                      saved_array(state, "weights." + entry.name, DType::f32, entry.shape));
-  for (std::size_t i = 0; i < part.moments.size() && !now.frozen; ++i) {
-    auto& load = loads_.emplace_back(entry.view(part.moments[i]), std::nullopt);
-    if (!saved.frozen)
-      load.second =
-          saved_array(state, settings.moments()[i] + ('.' + entry.name), DType::f32, entry.shape);
+  const std::size_t moments = now.frozen || saved.frozen ? 0 : settings.moments().size();
+  for (std::size_t column = 0; column <= moments; ++column) {
+    const std::string name = array_name(settings, column, entry);
+    loads_[name] = saved_array(state, name, DType::f32, entry.shape);
   }
 }
 
@@ -160,11 +166,23 @@ void Restoration::compare(const std::string& what, double saved, double now) {
 }
 
 void Restoration::load() const {
-  for (const auto& [view, values] : loads_)
-    values ? copy_(view, view.worker().upload(*values)) : fill_(view, 0);
-  for (const ModelState& part : parts_) {
-    fill_(part.steps, steps_);
-    fill_(part.skipped_steps, skipped_steps_);
+  const auto fill = [&](const std::string& name, const Tensor& view) {
+    const auto found = loads_.find(name);
+    found != loads_.end() ? copy_(view, view.worker().upload(found->second)) : fill_(view, 0);
+  };
+  for (const ModelPart& part : parts_) {
+    const ModelState& first = part.copies[0];
+    for (std::size_t column = 0; column <= first.moments.size(); ++column) {
+      part.write(column, [&](const FlatLayout::Entry& entry, const Tensor& view) {
+        fill(array_name(part.layout->settings, column, entry), view);
+      });
+    }
+    for (const FlatLayout::Entry& entry : part.layout->buffers)
+      fill("buffers." + entry.name, kept_buffer(part, entry));
+    fill_(first.steps, steps_);
+    fill_(first.sealed_steps, steps_);
+    fill_(first.skipped_steps, skipped_steps_);
+    part.spread();
   }
   if (differences_.empty()) return;
   const std::size_t told = std::min(differences_.size(), most_differences_told);

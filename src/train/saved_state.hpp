@@ -1,12 +1,12 @@
 // A model's state as arrays by name, which say nothing of where it was. docs/files.md lists them.
 #pragma once
 
-#include "train/model_state.hpp"
+#include "train/model_part.hpp"
 
 namespace troupe::detail {
 
 /// `parts` hold each parameter once. It leaves out the generators, and blocks.
-NamedArrays save_state(std::span<const ModelState> parts);
+NamedArrays save_state(std::span<const ModelPart> parts);
 /// One row for each generator.
 HostArray generator_rows(const std::vector<Generator>& generators);
 
@@ -14,25 +14,25 @@ HostArray generator_rows(const std::vector<Generator>& generators);
 class Restoration {
  public:
   /// Throws if it does not fit. It changes nothing.
-  Restoration(const NamedArrays& state, std::span<const ModelState> parts);
+  Restoration(const NamedArrays& state, std::span<const ModelPart> parts);
 
-  /// Overwrites what is `persistent`, and prints the warnings.
+  /// Overwrites what is `persistent` in every copy, and prints the warnings.
   void load() const;
   /// A rank that is new draws what no other does.
   Generator generator_of(std::size_t rank) const;
   std::int64_t skipped_steps() const { return skipped_steps_; }
 
  private:
-  void take_parameter(const NamedArrays& state, const ModelState& part,
+  void take_parameter(const NamedArrays& state, const Settings& settings,
                       const FlatLayout::Entry& entry);
   void compare_settings(const NamedArrays& state, const Settings& settings);
   void compare(const std::string& what, double saved, double now);
 
-  std::span<const ModelState> parts_;
+  std::span<const ModelPart> parts_;
   std::int64_t steps_ = 0, skipped_steps_ = 0;
   std::vector<std::int64_t> generators_;
-  /// With no array, the tensor becomes zeros.
-  std::vector<std::pair<Tensor, std::optional<HostArray>>> loads_;
+  /// The weights, buffers and moments that it takes. Moments that are missing become zeros.
+  NamedArrays loads_;
   std::optional<double> saved_weight_decay_;
   std::vector<std::string> differences_;
 };

@@ -9,13 +9,6 @@
 namespace troupe::detail {
 namespace {
 
-// Only `*` is special, since names such as "layers[0].weight" are common.
-bool matches(std::string_view pattern, std::string_view name) {
-  std::string escaped;
-  for (const char letter : pattern) (letter == '*' ? escaped : escaped += '\\') += letter;
-  return fnmatch(escaped.c_str(), std::string(name).c_str(), 0) == 0;
-}
-
 void check_range(const char* who, const char* name, double value, double end) {
   require_of(who, value >= 0 && value < end, "{} is {}; use 0 or more, and less than {}", name,
              value, end);
@@ -37,6 +30,12 @@ void check_names(const char* who, const std::vector<Parameter>& parameters,
 }
 
 }  // namespace
+
+bool name_matches(std::string_view pattern, std::string_view name) {
+  std::string escaped;
+  for (const char letter : pattern) (letter == '*' ? escaped : escaped += '\\') += letter;
+  return fnmatch(escaped.c_str(), std::string(name).c_str(), 0) == 0;
+}
 
 Settings::Settings(const char* who, const std::vector<Parameter>& parameters,
                    const OptimizerOptions& options)
@@ -68,9 +67,9 @@ Settings::Settings(const char* who, const std::vector<Parameter>& parameters,
     for (const std::string& pattern : group.names) {
       const bool is_pattern = pattern.find('*') != std::string::npos;
       require_of(who,
-                 is_pattern
-                     ? std::ranges::any_of(names, [&](auto name) { return matches(pattern, name); })
-                     : names.contains(pattern),
+                 is_pattern ? std::ranges::any_of(
+                                  names, [&](auto name) { return name_matches(pattern, name); })
+                            : names.contains(pattern),
                  "a group names {}, which matches no parameter", pattern);
       is_pattern ? static_cast<void>(patterns_.emplace_back(pattern, number))
                  : static_cast<void>(plain_names_.emplace(pattern, number));
@@ -86,7 +85,7 @@ Treatment Settings::treatment_of(const std::string& name) const {
   const auto plain = plain_names_.find(name);
   std::size_t first = plain != plain_names_.end() ? plain->second : groups.size();
   for (const auto& [pattern, number] : patterns_) {
-    if (number < first && matches(pattern, name)) first = number;
+    if (number < first && name_matches(pattern, name)) first = number;
   }
   if (first == groups.size()) return usual();
   return {groups[first].weight_decay.value_or(usual().weight_decay), groups[first].rate_factor,

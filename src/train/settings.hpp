@@ -17,6 +17,9 @@ void require_of(const char* who, bool holds, fmt::format_string<Arguments...> wh
               fmt::format("{}: {}", who, fmt::format(why, std::forward<Arguments>(arguments)...)));
 }
 
+/// Only `*` is special, since names such as "layers[0].weight" are common.
+bool name_matches(std::string_view pattern, std::string_view name);
+
 struct Treatment {
   double weight_decay = 0;
   double rate_factor = 1;

@@ -4,67 +4,75 @@
 namespace troupe::detail {
 namespace {
 
-using TrainedParameters = std::vector<std::pair<const ModelState*, std::size_t>>;
-
-TrainedParameters trained_in(std::span<const ModelState> parts) {
-  TrainedParameters trained;
-  for (const ModelState& part : parts) {
-    for (std::size_t i = 0; i < part.layout->parameters.size(); ++i) {
-      if (!part.layout->parameters[i].treatment.frozen) trained.emplace_back(&part, i);
-    }
+std::vector<std::size_t> traced_among(const std::vector<PassInput>& inputs) {
+  std::vector<std::size_t> numbers;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i].is_traced) numbers.push_back(i);
   }
-  return trained;
+  return numbers;
 }
 
-Tensors views_of(const TrainedParameters& trained, Tensors ModelState::* views) {
+Tensors of_traced(const std::vector<PassInput>& inputs, Tensor PassInput::* field) {
   Tensors all;
-  for (const auto& [part, number] : trained) all.push_back((part->*views)[number]);
-  return all;
-}
-
-Tensors weights_in(std::span<const ModelState> parts) {
-  Tensors all;
-  for (const ModelState& part : parts) all.insert(all.end(), {part.compute, part.master});
+  for (const PassInput& input : inputs) {
+    if (input.is_traced) all.push_back(input.*field);
+  }
   return all;
 }
 
 }  // namespace
 
-NamedTensors name_tensors(std::span<const ModelState> parts) {
+NamedTensors name_tensors(const ModelStates& parts) {
   NamedTensors all;
-  for (const ModelState& part : parts) {
-    for (std::size_t i = 0; i < part.weight_views.size(); ++i)
-      all[part.layout->parameters[i].name] = part.weight_views[i];
-    for (std::size_t i = 0; i < part.buffer_views.size(); ++i)
-      all[part.layout->buffers[i].name] = part.buffer_views[i];
+  for (const ModelState* part : parts) {
+    for (std::size_t i = 0; i < part->weight_views.size(); ++i)
+      all[part->layout->parameters[i].name] = part->weight_views[i];
+    for (std::size_t i = 0; i < part->buffer_views.size(); ++i)
+      all[part->layout->buffers[i].name] = part->buffer_views[i];
   }
   return all;
 }
 
-TracedPass::TracedPass(std::span<const ModelState> parts,
-                       const std::function<Tensor(const Weights&)>& forward)
-    : trained_(trained_in(parts)),
-      pullback_(
+PassInput pass_input(const ModelState& part, const std::string& name) {
+  const std::optional<std::size_t> number = part.layout->find_parameter(name);
+  if (!number) return {part.buffer_views[part.layout->find_buffer(name).value_or(0)]};
+  return {part.weight_views[*number], !part.layout->parameters[*number].treatment.frozen,
+          part.gradient_views[*number]};
+}
+
+TracedPass::TracedPass(const std::vector<PassInput>& inputs, const Tensors& weights,
+                       const std::function<Tensors(const Tensors&)>& forward)
+    : inputs_(inputs.size()),
+      traced_(traced_among(inputs)),
+      destinations_(of_traced(inputs, &PassInput::destination)),
+      pullback(
           [&](const Tensors& traced) {
-            NamedTensors all = name_tensors(parts);
-            for (std::size_t i = 0; i < traced.size(); ++i)
-              all[trained_[i].first->layout->parameters[trained_[i].second].name] = traced[i];
-            return Tensors{forward(std::move(all))};
+            Tensors all;
+            auto next = traced.begin();
+            for (const PassInput& input : inputs)
+              all.push_back(input.is_traced ? *next++ : input.value);
+            return forward(all);
           },
-          views_of(trained_, &ModelState::weight_views), weights_in(parts)) {
-  require_of(parts[0].layout->settings.who, result().defined() && is_floating(result().dtype()),
+          of_traced(inputs, &PassInput::value), weights) {}
+
+void TracedPass::check_losses(const char* who, bool has_trained_weights) const {
+  const Tensor& losses = pullback.outputs[0];
+  require_of(who, losses.defined() && is_floating(losses.dtype()),
              "the model must return its losses, in a floating type");
-  require_of(parts[0].layout->settings.who,
-             trained_.empty() || result().count() == 0 || pullback_.uses_inputs(),
+  require_of(who, !has_trained_weights || losses.count() == 0 || pullback.is_traced(0),
              "the losses depend on no trained weight; take the weights from the model's argument");
 }
 
-void TracedPass::backward(bool adds, const std::function<void(std::size_t)>& on_ready) {
-  pullback_.outputs.clear();
-  pullback_.backward({views_of(trained_, &ModelState::gradient_views), adds,
-                      [&](std::size_t input, const Tensor& /*gradient*/) {
-                        if (on_ready) on_ready(trained_[input].second);
-                      }});
+Tensors TracedPass::backward(Tensors errors, bool adds,
+                             const std::function<void(std::size_t)>& on_ready) {
+  pullback.outputs.clear();
+  const auto note = [&](std::size_t input, const Tensor& /*gradient*/) {
+    if (on_ready) on_ready(traced_[input]);
+  };
+  const Tensors gradients = pullback.backward({destinations_, adds, note}, std::move(errors));
+  Tensors all(inputs_);
+  for (std::size_t i = 0; i < traced_.size(); ++i) all[traced_[i]] = gradients[i];
+  return all;
 }
 
 }  // namespace troupe::detail

@@ -1,9 +1,8 @@
 // What stands behind `DataParallel`.
 #pragma once
 
-#include <troupe/data_parallel.hpp>
-
-#include "train/buckets.hpp"
+#include "train/layered_model.hpp"
+#include "train/reducer.hpp"
 #include "train/skip_warnings.hpp"
 #include "train/step_programs.hpp"
 
@@ -11,71 +10,52 @@ namespace troupe::detail {
 
 class Trainer {
  public:
-  using Forward = std::function<Losses(const Weights&, const Tensors&)>;
-  using Model = std::variant<DataParallel::Model, Forward>;
+  using Model = std::variant<DataParallel::Model, LayeredModel>;
 
-  Trainer(Group members, const std::vector<Parameter>& parameters, Model model,
+  Trainer(Group group, const std::vector<Parameter>& parameters, Model model,
           const DataParallelOptions& options);
 
   /// With no rate, it only accumulates.
   void run(const Batch& batch, std::optional<double> rate);
-  /// Gives every copy the persistent tensors of rank 0.
-  void broadcast_state() const;
-  ClearedError clear_error();
   /// Throws if the model is calling its own trainer.
   void refuse_in_pass() const;
 
-  // For a `Replica`.
+  // For a `Replica`. Its model has one part.
   void note_ready(std::size_t member, std::size_t parameter);
   void note_gradient(std::size_t member, std::size_t parameter);
-  void set_count(std::size_t member, const Value& items) const;
   void check_parameter(std::size_t parameter) const;
 
-  const Group group;
-  const std::shared_ptr<const FlatLayout> layout;
-  const std::vector<ModelState> copies;
+  // These are in recovery.cpp.
+  ClearedError clear_error();
+  NamedArrays state() const;
+  void restore(const NamedArrays& state);
+
+  const ModelGrid grid;
   SkipWarnings warnings;
-  bool has_accumulated = false;
 
  private:
-  /// One copy, while a pass is sent.
-  struct Pass {
-    Buckets::Progress progress;
-    std::vector<bool> asked_for;
-    /// The number of buckets that it has finished.
-    std::size_t finished = 0;
-  };
-
   void check_batch(const Batch& batch) const;
   void send_step(const Batch& batch, std::optional<double> rate);
   void send_pass(const Batch& batch, bool updates);
-  void send_shard(std::size_t member, const Tensors& shard);
   void send_by_hand(std::size_t member, const Tensors& shard);
-  void send_traced(std::size_t member, const Tensors& shard);
-  void write_loss(std::size_t member, const Tensor& losses) const;
-  /// Once, after a step: puts the buckets in the order in which they get ready, alike on all ranks.
-  void learn_order();
-  /// Says that a copy has written this many buckets, and reduces those that all copies have.
-  void finish_buckets(std::size_t member, std::size_t count);
-  void reduce_buckets(std::size_t count);
-  void broadcast_buffers() const;
+  void send_update();
   /// Sends the rest of a step's collectives, on gradients that have failed with `cause`.
   void fail_in_other_processes(const std::exception_ptr& cause);
+  void learn_order();
+  void refuse_if_torn(const char* who) const;
 
   Model model_;
+  MicroBatching batching_;
   bool records_;
-  Buckets buckets_;
-  /// By bucket: how many gradients are ready when it is. Empty once the order is settled.
-  std::vector<std::int64_t> ready_after_;
+  /// Whether it refuses to go on with a state that is *torn*, which an update has changed in part.
+  bool is_guarded_;
+  bool is_torn_ = false;
+  Reducer reducer_;
   StepPrograms programs_;
-  /// By copy. Empty until it is needed.
-  Tensors accumulated_;
 
-  // While a pass is sent.
   bool in_pass_ = false;
-  bool updates_ = false;
-  std::vector<Pass> passes_;
-  std::size_t reduced_ = 0;
+  /// By parameter, during a hand-written pass.
+  std::vector<bool> asked_for_;
 };
 
 }  // namespace troupe::detail

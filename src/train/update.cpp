@@ -10,11 +10,15 @@
 namespace troupe::detail {
 namespace {
 
-StepScalars decide(const ModelState& model, const Tensor& norm) {
+// The latch, the norm's square, the loss and the items.
+constexpr std::int64_t joined_numbers = 4;
+
+StepScalars decide(const Update& update) {
+  const ModelState& model = *update.model;
   const Settings& settings = model.layout->settings;
   const auto* adam = std::get_if<AdamW>(&settings.optimizer);
   return decide_step({model.steps, model.skipped_steps, model.gradient_norm, model.loss_sums},
-                     {norm, model.latch, model.rate, slice(model.gradient, 0, 0, 2),
+                     {update.norm, model.latch, model.rate, update.loss_and_items,
                       settings.clip_norm.value_or(INFINITY), adam != nullptr ? adam->beta1 : 0,
                       adam != nullptr ? adam->beta2 : 0});
 }
@@ -32,25 +36,27 @@ Tensor times_rate_factor(const ModelState& model, const Tensor& x) {
   return model.rate_factors.defined() ? x * model.rate_factors : x;
 }
 
-void update_by(const Sgd& sgd, const ModelState& model, const StepScalars& step) {
+void update_by(const Sgd& sgd, const ModelState& model, const Tensor& gradient,
+               const StepScalars& step) {
   const FlatLayout& layout = *model.layout;
   const Tensor weights = layout.trained(model.master), velocity = layout.trained(model.moments[0]);
   const Tensor rate = times_rate_factor(model, model.rate);
-  Tensor mean = layout.trained(model.gradient) * step.factor;
+  Tensor mean = gradient * step.factor;
   if (sgd.weight_decay != 0 || model.weight_decays.defined())
     mean = axpby(1, mean, weight_decay_of(model), weights);
   assign_if(step.counts, velocity, axpby(sgd.momentum, velocity, 1, std::exchange(mean, {})));
   assign_if(step.counts, weights, weights - (rate * velocity));
 }
 
-void update_by(const AdamW& adam, const ModelState& model, const StepScalars& step) {
+void update_by(const AdamW& adam, const ModelState& model, const Tensor& gradient,
+               const StepScalars& step) {
   const FlatLayout& layout = *model.layout;
   const Tensor weights = layout.trained(model.master);
   const Tensor first = layout.trained(model.moments[0]), second = layout.trained(model.moments[1]);
   const Tensor size = times_rate_factor(model, step.size);
   const Tensor kept = 1 - (times_rate_factor(model, model.rate) * weight_decay_of(model));
   {
-    const Tensor mean = layout.trained(model.gradient) * step.factor;
+    const Tensor mean = gradient * step.factor;
     assign_if(step.counts, first, axpby(adam.beta1, first, 1 - adam.beta1, mean));
     assign_if(step.counts, second, axpby(adam.beta2, second, 1 - adam.beta2, mean * mean));
   }
@@ -61,22 +67,59 @@ void update_by(const AdamW& adam, const ModelState& model, const StepScalars& st
 
 }  // namespace
 
-Tensor examine_gradient(const ModelState& model) {
+Update::Update(const ModelState& model, Tensor gradient)
+    : model(&model), gradient(std::move(gradient)), loss_and_items(slice(model.gradient, 0, 0, 2)) {
   Tensors made{model.gradient};
+  if (model.layout->shards > 1) made.push_back(model.layout->trained(this->gradient));
   for (const auto& [type, each] : model.buffers) made.push_back(each.live);
   latch_failure(model.latch, made);
-  return norm(model.layout->trained(model.gradient));
+  norm = troupe::norm(model.layout->trained(this->gradient));
 }
 
-void update_weights(const ModelState& model, const Tensor& norm) {
-  const FlatLayout& layout = *model.layout;
-  const StepScalars step = decide(model, norm);
-  std::visit([&](const auto& optimizer) { update_by(optimizer, model, step); },
+void Update::apply() const {
+  const FlatLayout& layout = *model->layout;
+  const StepScalars step = decide(*this);
+  // These come first: a program is cut where the shards' weights can be gathered.
+  for (const auto& [type, each] : model->buffers) assign_if(step.counts, each.kept, each.live);
+  model->put_buffers_back();
+  std::visit([&](const auto& kind) { update_by(kind, *model, layout.trained(gradient), step); },
              layout.settings.optimizer);
-  if (layout.settings.compute != DType::f32)
-    copy_(layout.trained(model.compute), layout.trained(model.master));
-  for (const auto& [type, each] : model.buffers) assign_if(step.counts, each.kept, each.live);
-  model.put_buffers_back();
+  if (layout.settings.compute != DType::f32 && layout.shards == 1)
+    copy_(layout.trained(model->compute), layout.trained(model->master));
+}
+
+void join_updates(const Group& group, std::span<Update> updates) {
+  Tensors sums;
+  for (const Update& update : updates) {
+    const Tensor& sum = sums.emplace_back(update.model->worker.zeros({joined_numbers}, DType::f64));
+    copy_(select(sum, 0, 0), update.model->latch);
+    if (update.is_duplicate) continue;
+    const Tensor wide = cast(update.norm, DType::f64);
+    mul(wide, wide, into(select(sum, 0, 1)));
+    copy_(slice(sum, 0, 2, 4), update.loss_and_items);
+  }
+  sum_gradients(group, sums);
+  for (std::size_t i = 0; i < updates.size(); ++i) {
+    copy_(updates[i].model->latch, select(sums[i], 0, 0) != 0);
+    updates[i].norm = cast(sqrt(select(sums[i], 0, 1)), DType::f32);
+    updates[i].loss_and_items = cast(slice(sums[i], 0, 2, 4), DType::f32);
+  }
+}
+
+void fail_joined_updates(const Group& group, const ModelStates& models) {
+  Tensors sums;
+  for (const ModelState* model : models)
+    sums.push_back(cast(slice(model->gradient, 0, 0, joined_numbers), DType::f64));
+  sum_gradients(group, sums);
+}
+
+void seal_update(const ModelState& model) {
+  Tensors written = model.persistent();
+  if (model.layout->shards == 1) written.push_back(model.compute);
+  // This fails if any of them has.
+  const Tensor outcome = model.worker.zeros({});
+  latch_failure(outcome, written);
+  where(outcome >= 0, model.steps, model.sealed_steps, into(model.sealed_steps));
 }
 
 }  // namespace troupe::detail

@@ -1,16 +1,36 @@
 // One step of an optimiser, as ordinary ops.
 #pragma once
 
+#include <troupe/collectives.hpp>
+
 #include "train/model_state.hpp"
 
 namespace troupe::detail {
 
-/// Sets the model's latch if its gradient or its buffers turn out to have failed. Returns the
-/// gradient's norm.
-Tensor examine_gradient(const ModelState& model);
+/// The update of what one worker holds.
+struct Update {
+  /// Sets the model's latch if the gradient or the buffers turn out to have failed. `gradient` is
+  /// the model's, or with several shards, its shard of their sum.
+  Update(const ModelState& model, Tensor gradient);
 
-/// Updates the model by its gradient at its `rate`, unless the step must not count. The gradient is
-/// divided by its number of items, if that is not 0. `norm` is that of all of the model's parts.
-void update_weights(const ModelState& model, const Tensor& norm);
+  /// Updates the model at its `rate`, unless the step must not count. The gradient is divided by
+  /// its number of items, if that is not 0. With several shards, the compute weights stay as they
+  /// are.
+  void apply() const;
+
+  const ModelState* model;
+  Tensor gradient, norm, loss_and_items;
+  /// Another worker has the same norm, loss and items.
+  bool is_duplicate = false;
+};
+
+/// Gives each the norm, the loss and the items of all, and a latch that is set if any is. There is
+/// one for each of the group's workers.
+void join_updates(const Group& group, std::span<Update> updates);
+/// Takes part in the others' `join_updates`, with gradients that have failed.
+void fail_joined_updates(const Group& group, const ModelStates& models);
+
+/// Makes `sealed_steps` follow `steps`, unless an op of the update has failed.
+void seal_update(const ModelState& model);
 
 }  // namespace troupe::detail

@@ -23,4 +23,14 @@ Weights Weights::within(std::string_view prefix) const {
   return part;
 }
 
+Weights Weights::to(const Worker& worker) const {
+  detail::require_of("Weights", tensors_ != nullptr, "it has been moved from");
+  NamedTensors moved;
+  for (const auto& [name, tensor] : *tensors_) {
+    if (name.starts_with(prefix_))
+      moved[name] = tensor.worker() == worker ? tensor : tensor.to(worker);
+  }
+  return Weights(std::move(moved)).within(prefix_);
+}
+
 }  // namespace troupe

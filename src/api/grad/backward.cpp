@@ -142,7 +142,8 @@ void Backward::run() {
 }
 
 Tensors send_backward(Tape& tape, const std::vector<Shape>& shapes,
-                      const std::vector<Place>& outputs, const GradOptions& options) {
+                      const std::vector<Place>& outputs, Tensors errors,
+                      const GradOptions& options) {
   const Tape::Scope scope(tape, /*traces=*/false);
   std::vector<Gradient> gradients(tape.variables.begin(), tape.variables.end());
   const auto is_direct = [&](std::size_t input) {
@@ -153,10 +154,15 @@ Tensors send_backward(Tape& tape, const std::vector<Shape>& shapes,
     if (has_destination(options, input)) tape.saved.copy_before_write(options.into[input]);
     if (is_direct(input)) gradients[input].keep_in(options.into[input], options.adds);
   }
-  for (const auto& [variable, layout] : outputs) {
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    const auto& [variable, layout] = outputs[i];
     if (variable < 0) continue;
     Gradient& gradient = gradients[variable];
-    if (!gradient.try_set(layout, 1)) add_term(gradient, layout, gradient.filled(layout.shape, 1));
+    if (!errors.empty()) {
+      if (errors[i].defined()) add_term(gradient, layout, std::exchange(errors[i], {}));
+    } else if (!gradient.try_set(layout, 1)) {
+      add_term(gradient, layout, gradient.filled(layout.shape, 1));
+    }
   }
 
   // An input's gradient is complete once the first step that used it has been passed.

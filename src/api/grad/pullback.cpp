@@ -80,19 +80,17 @@ Pullback::Pullback(const std::function<Tensors(const Tensors&)>& function, const
     state_->outputs.push_back(tape.place_of(output, transform_name));
 }
 
-bool Pullback::uses_inputs() const {
-  return std::ranges::any_of(state_->outputs,
-                             [](const Place& place) { return place.variable >= 0; });
-}
+bool Pullback::is_traced(std::size_t output) const { return state_->outputs[output].variable >= 0; }
+void Pullback::keep_from(const Tensor& tensor) { state_->tape.saved.copy_before_write(tensor); }
 
 Pullback::Pullback(Pullback&& other) noexcept = default;
 Pullback& Pullback::operator=(Pullback&& other) noexcept = default;
 Pullback::~Pullback() = default;
 
-Tensors Pullback::backward(const GradOptions& options) {
+Tensors Pullback::backward(const GradOptions& options, Tensors errors) {
   const std::unique_ptr<State> state = std::move(state_);
   check_destinations(state->tape, state->shapes, options);
-  return send_backward(state->tape, state->shapes, state->outputs, options);
+  return send_backward(state->tape, state->shapes, state->outputs, std::move(errors), options);
 }
 
 }  // namespace troupe::detail

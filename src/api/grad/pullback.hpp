@@ -21,11 +21,14 @@ class Pullback {
 
   /// What the function returned. The backward pass does not need them.
   Tensors outputs;
-  /// Whether any of those is made from an input.
-  bool uses_inputs() const;
+  /// Whether one of those is made from an input.
+  bool is_traced(std::size_t output) const;
+  /// Copies what the backward pass needs of this tensor, which may then be written before that.
+  void keep_from(const Tensor& tensor);
 
-  /// Returns the gradients of the outputs' sum, by input. It can be called once.
-  Tensors backward(const GradOptions& options);
+  /// Returns the gradients of the outputs' sum, by input. Or `errors` are the gradients with
+  /// respect to the outputs, where an undefined one stands for zeros. It can be called once.
+  Tensors backward(const GradOptions& options, Tensors errors = {});
 
  private:
   struct State;

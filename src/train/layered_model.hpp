@@ -1,0 +1,30 @@
+// A model that is only a forward pass, and how a batch goes through it.
+#pragma once
+
+#include <troupe/data_parallel.hpp>
+
+namespace troupe::detail {
+
+struct LayeredModel {
+  using Last = std::function<Losses(const Weights&, const Tensors&)>;
+
+  /// One layer, which sees all weights.
+  explicit LayeredModel(Last forward);
+  explicit LayeredModel(std::vector<DataParallel::Layer> layers);
+
+  /// By layer.
+  std::vector<std::vector<std::string>> seen;
+  /// All but the last.
+  std::vector<std::function<Tensors(const Weights&, const Tensors&)>> layers;
+  Last last;
+};
+
+struct MicroBatching {
+  /// Throws unless the options are sound.
+  explicit MicroBatching(const DataParallelOptions& options);
+
+  int pieces;
+  PipelineSchedule schedule;
+};
+
+}  // namespace troupe::detail

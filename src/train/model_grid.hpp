@@ -1,0 +1,47 @@
+// A model's state on a group: its parts across, and its replicas down.
+#pragma once
+
+#include "train/model_part.hpp"
+#include "train/placement.hpp"
+
+namespace troupe::detail {
+
+/// A *member* is one of this process's replicas.
+struct ModelGrid {
+  /// `seen` is as for a `Placement`.
+  ModelGrid(Group group, const std::vector<std::vector<std::string>>& seen,
+            const std::vector<Parameter>& parameters, const DataParallelOptions& options);
+
+  std::size_t members() const { return parts[0].copies.size(); }
+  const ModelState& at(std::size_t member, std::size_t part) const {
+    return parts[part].copies[member];
+  }
+  /// The first worker of each replica.
+  const Group& heads() const { return parts[0].group; }
+  bool crosses_processes() const { return std::ssize(states) < everyone.size(); }
+  bool is_sharded() const { return parts[0].is_sharded(); }
+  /// No worker has the whole sum of the gradients, so they must decide on a step together.
+  bool is_divided() const { return parts.size() > 1 || is_sharded(); }
+  /// It holds nothing that the first replica does not.
+  bool is_duplicate(const ModelState& state) const {
+    return !is_sharded() && std::cmp_greater_equal(everyone.rank_of(state.worker), parts.size());
+  }
+
+  /// See `DataParallel::weights`.
+  Tensors master_weights(std::size_t member) const;
+  /// The largest that any process has at each position. It blocks.
+  std::vector<std::int64_t> largest(const std::vector<std::int64_t>& numbers) const;
+
+  const Settings settings;
+  const Placement placement;
+  const Group everyone;
+  const std::vector<ModelPart> parts;
+  /// One for each of this process's workers, by rank.
+  ModelStates states;
+
+ private:
+  /// Of the parameters, as they were listed.
+  std::vector<std::string> names_;
+};
+
+}  // namespace troupe::detail

@@ -1,0 +1,133 @@
+// Moving values between the copies of a part, and between its shards.
+#include "train/model_part.hpp"
+
+#include <algorithm>
+
+#include <troupe/troupe.hpp>
+
+#include "api/internal.hpp"
+
+namespace troupe::detail {
+namespace {
+
+std::span<const FlatLayout::Bucket> buckets_with(const FlatLayout& layout, bool frozen) {
+  return frozen ? layout.buckets : layout.trained_buckets();
+}
+
+Tensors slices_of(const Tensors& flat, Span span) {
+  Tensors slices;
+  for (const Tensor& each : flat) slices.push_back(span.of(each));
+  return slices;
+}
+
+// For any one bucket, on each copy's worker.
+Tensors bucket_rooms(const ModelPart& part) {
+  const Span largest = std::ranges::max(part.layout->buckets, {}, &Span::size);
+  Tensors rooms;
+  for (const ModelState& copy : part.copies) rooms.push_back(copy.worker.empty({largest.size()}));
+  return rooms;
+}
+
+void visit_bucket(const FlatLayout& layout, const FlatLayout::Bucket& bucket, const Tensor& values,
+                  const ModelPart::Visit& visit) {
+  for (const std::size_t number : bucket.parameters)
+    visit(layout.parameters[number], layout.parameters[number].view(values, bucket.begin));
+}
+
+}  // namespace
+
+ModelPart::ModelPart(Group members, const Settings& settings,
+                     const std::vector<Parameter>& parameters,
+                     const std::vector<Parameter>& buffers, FlatCuts cuts)
+    : group(std::move(members)),
+      layout(std::make_shared<const FlatLayout>(settings, parameters, buffers, cuts)) {
+  for (const Worker& worker : group.workers())
+    copies.emplace_back(worker, layout, is_sharded() ? group.rank_of(worker) : 0);
+  write(0, [&](const FlatLayout::Entry& entry, const Tensor& values) {
+    copy_(values, parameters[&entry - layout->parameters.data()].initial);
+  });
+  for (std::size_t i = 0; i < buffers.size(); ++i) {
+    const FlatLayout::Entry& entry = layout->buffers[i];
+    copy_(entry.view(copies[0].buffers.at(entry.type).kept), buffers[i].initial);
+  }
+  spread();
+}
+
+void ModelPart::read(std::size_t column, std::size_t member, const Visit& use) const {
+  Tensors columns;
+  for (const ModelState& copy : copies) columns.push_back(copy.column(column));
+  const Tensors rooms = is_sharded() ? bucket_rooms(*this) : Tensors{};
+  for (const FlatLayout::Bucket& bucket : buckets_with(*layout, /*frozen=*/column == 0)) {
+    const Tensors whole =
+        is_sharded() ? slices_of(rooms, {0, bucket.size()}) : slices_of(columns, bucket);
+    if (is_sharded()) gather_weights(group, slices_of(columns, layout->in_shard(bucket)), whole);
+    visit_bucket(*layout, bucket, whole[member], use);
+  }
+}
+
+void ModelPart::write(std::size_t column, const Visit& fill) const {
+  const Tensors rooms = is_sharded() ? bucket_rooms(*this) : Tensors{};
+  for (const FlatLayout::Bucket& bucket : buckets_with(*layout, /*frozen=*/column == 0)) {
+    if (!is_sharded()) {
+      visit_bucket(*layout, bucket, bucket.of(copies[0].column(column)), fill);
+      continue;
+    }
+    const Tensors whole = slices_of(rooms, {0, bucket.size()});
+    visit_bucket(*layout, bucket, fill_(whole[0], 0), fill);
+    group.broadcast(whole, 0);
+    for (std::size_t i = 0; i < copies.size(); ++i) {
+      copy_(layout->in_shard(bucket).of(copies[i].column(column)),
+            layout->piece_of({0, bucket.size()}, copies[i].shard).of(whole[i]));
+    }
+  }
+}
+
+void ModelPart::spread() const {
+  std::vector<Tensors> all;
+  for (const ModelState& copy : copies) {
+    const Tensors own = copy.persistent(/*with_columns=*/!is_sharded());
+    all.resize(own.size());
+    for (std::size_t i = 0; i < own.size(); ++i) all[i].push_back(own[i]);
+  }
+  for (const Tensors& each : all) group.broadcast(each, 0);
+  if (is_sharded()) gather(/*with_frozen=*/true);
+  for (const ModelState& copy : copies) {
+    if (!is_sharded() && layout->settings.compute != DType::f32) copy_(copy.compute, copy.master);
+    copy.put_buffers_back();
+  }
+}
+
+void ModelPart::gather(bool with_frozen) const {
+  constexpr std::int64_t chunk = FlatLayout::chunk;
+  const auto buckets = buckets_with(*layout, with_frozen);
+  const Span all = layout->in_shard({buckets.front().begin, buckets.back().end});
+  Tensors shards, weights;
+  for (const ModelState& copy : copies) {
+    // In the shape that the update has, so that the cast fuses with it.
+    Tensor rows = reshape(all.of(copy.master), {-1, chunk});
+    if (layout->settings.compute != DType::f32) rows = cast(rows, layout->settings.compute);
+    shards.push_back(reshape(rows, {-1}));
+    weights.push_back(copy.compute);
+  }
+  for (const Span& bucket : buckets) {
+    const auto [begin, end] = layout->in_shard(bucket);
+    gather_weights(group, slices_of(shards, {begin - all.begin, end - all.begin}),
+                   slices_of(weights, bucket));
+  }
+}
+
+void ModelPart::broadcast_buffers() const {
+  for (const auto& [type, size] : layout->buffer_sizes) {
+    Tensors all;
+    for (const ModelState& copy : copies) all.push_back(copy.buffers.at(type).live);
+    group.broadcast(all, 0);
+  }
+}
+
+ModelStates copies_of(std::span<const ModelPart> parts, std::size_t member) {
+  ModelStates copies;
+  for (const ModelPart& part : parts) copies.push_back(&part.copies[member]);
+  return copies;
+}
+
+}  // namespace troupe::detail

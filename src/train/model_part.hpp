@@ -1,0 +1,40 @@
+// The parameters that lie together on one worker of each replica.
+#pragma once
+
+#include <troupe/collectives.hpp>
+
+#include "train/model_state.hpp"
+
+namespace troupe::detail {
+
+/// Every process of its group makes the same calls. Shards pass their values through one bucket at
+/// a time, so no worker ever holds more.
+struct ModelPart {
+  /// Gets a parameter, and a tensor of its shape that is its own until the next call.
+  using Visit = std::function<void(const FlatLayout::Entry& entry, const Tensor& values)>;
+
+  /// It starts with the initial values of rank 0's process. `cuts` has one shard, or one a rank.
+  ModelPart(Group group, const Settings& settings, const std::vector<Parameter>& parameters,
+            const std::vector<Parameter>& buffers, FlatCuts cuts = {});
+
+  bool is_sharded() const { return layout->shards > 1; }
+  /// Shows each parameter that has such a `ModelState::column`, on the worker of one copy.
+  void read(std::size_t column, std::size_t member, const Visit& use) const;
+  /// Lets `fill` write each, on the first copy's worker. `spread` must follow.
+  void write(std::size_t column, const Visit& fill) const;
+  /// Gives every copy what rank 0's has, but for its shard, and makes what the model sees follow.
+  void spread() const;
+  /// Makes the compute weights follow the shards' master weights.
+  void gather(bool with_frozen) const;
+  void broadcast_buffers() const;
+
+  Group group;
+  std::shared_ptr<const FlatLayout> layout;
+  /// One for each of this process's replicas.
+  std::vector<ModelState> copies;
+};
+
+/// The copy that each part has for this replica.
+ModelStates copies_of(std::span<const ModelPart> parts, std::size_t member = 0);
+
+}  // namespace troupe::detail

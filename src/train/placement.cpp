@@ -1,0 +1,107 @@
+// Matching the layers' patterns to names, stage by stage.
+#include "train/placement.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+namespace troupe::detail {
+namespace {
+
+std::vector<int> layers_by_stage(int layers, const DataParallelOptions& options) {
+  const int stages = options.stages;
+  require_of(trainer_name, stages >= 1, "stages is {}; use 1 or more", stages);
+  require_of(trainer_name, stages <= layers,
+             "{} stages need as many layers, but the model has {}; give it as a list of layers",
+             stages, layers);
+  std::vector<int> counts = options.stage_layers;
+  for (int stage = 0; options.stage_layers.empty() && stage < stages; ++stage)
+    counts.push_back((layers + stages - 1 - stage) / stages);
+  require_of(trainer_name, std::ssize(counts) == stages,
+             "stage_layers has {} numbers, but stages is {}", counts.size(), stages);
+  require_of(trainer_name, std::ranges::min(counts) >= 1,
+             "stage_layers has {}; each stage needs a layer", std::ranges::min(counts));
+  const std::int64_t total = std::reduce(counts.begin(), counts.end(), std::int64_t{0});
+  require_of(trainer_name, total == layers, "stage_layers adds up to {}, but there are {} layers",
+             total, layers);
+  return counts;
+}
+
+// Positions in `names`. `who` has listed the patterns.
+std::set<std::size_t> names_matching(const std::vector<std::string>& patterns,
+                                     const std::vector<std::string>& names,
+                                     const std::string& who) {
+  std::set<std::size_t> found;
+  for (const std::string& pattern : patterns) {
+    bool matches = false;
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      if (!name_matches(pattern, names[i])) continue;
+      found.insert(i);
+      matches = true;
+    }
+    require_of(trainer_name, matches, "{} names {}, which matches no parameter or buffer", who,
+               pattern);
+  }
+  return found;
+}
+
+// By name: 0, or one more than the number of the first list in `split` that has it.
+std::vector<std::size_t> split_lists_of(const std::vector<std::string>& names,
+                                        const DataParallelOptions& options) {
+  std::vector<std::size_t> lists(names.size());
+  for (std::size_t list = options.split.size(); list > 0; --list) {
+    for (const std::size_t name : names_matching(options.split[list - 1], names, "split"))
+      lists[name] = list;
+  }
+  return lists;
+}
+
+}  // namespace
+
+Placement::Placement(const std::vector<std::vector<std::string>>& seen,
+                     const std::vector<Parameter>& parameters, const DataParallelOptions& options) {
+  std::vector<std::string> names;
+  for (const std::vector<Parameter>* list : {&parameters, &options.buffers}) {
+    for (const Parameter& each : *list) names.push_back(each.name);
+  }
+  const std::vector<std::size_t> lists = split_lists_of(names, options);
+
+  std::size_t next_layer = 0;
+  for (const int count : layers_by_stage(static_cast<int>(seen.size()), options)) {
+    Stage stage{.first_part = stages.empty() ? 0 : parts()};
+    std::set<std::size_t> used, used_lists{0};
+    for (; std::ssize(stage.layers) < count; ++next_layer) {
+      const std::set<std::size_t> own =
+          names_matching(seen[next_layer], names, fmt::format("layer {}", next_layer));
+      stage.layers.push_back({next_layer, {own.begin(), own.end()}});
+      used.insert(own.begin(), own.end());
+    }
+    for (const std::size_t name : used) used_lists.insert(lists[name]);
+    stage.end_part = stage.first_part + used_lists.size();
+
+    std::vector<std::size_t> use_of(names.size());
+    for (const std::size_t name : used) {
+      const std::size_t seat =
+          stage.first_part + std::distance(used_lists.begin(), used_lists.find(lists[name]));
+      const std::size_t owner = owners.emplace(names[name], seat).first->second;
+      require_of(trainer_name, owner == seat || name < parameters.size(),
+                 "layers of two stages name the buffer {}; only parameters can be shared",
+                 names[name]);
+      use_of[name] = stage.uses.size();
+      stage.uses.push_back({names[name], owner, seat});
+    }
+    for (Layer& layer : stage.layers) {
+      for (std::size_t& use : layer.uses) use = use_of[use];
+    }
+    stages.push_back(std::move(stage));
+  }
+  for (const std::string& name : names)
+    require_of(trainer_name, owners.contains(name), "no layer names {} among its weights", name);
+}
+
+std::vector<Parameter> Placement::share_of(std::size_t part, std::vector<Parameter> all) const {
+  std::erase_if(all, [&](const Parameter& each) { return owners.at(each.name) != part; });
+  return all;
+}
+
+}  // namespace troupe::detail

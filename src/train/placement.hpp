@@ -1,0 +1,48 @@
+// Which layers each stage has, and which worker of a replica holds each weight.
+#pragma once
+
+#include <troupe/data_parallel.hpp>
+
+#include "train/settings.hpp"
+
+namespace troupe::detail {
+
+inline constexpr const char* trainer_name = "DataParallel";
+
+/// A *part* is what one worker of a replica holds. They are numbered as the replica's ranks are.
+struct Placement {
+  /// A parameter or a buffer that a stage needs.
+  struct Use {
+    std::string name;
+    /// The part that keeps it, and the one on whose worker this stage sees it. They differ if an
+    /// earlier stage uses it too.
+    std::size_t owner, seat;
+  };
+
+  struct Layer {
+    std::size_t number;
+    /// Among its stage's uses.
+    std::vector<std::size_t> uses{};
+  };
+
+  struct Stage {
+    /// Its parts. Tensors from the stage before arrive at the first.
+    std::size_t first_part = 0, end_part = 0;
+    std::vector<Layer> layers{};
+    std::vector<Use> uses{};
+  };
+
+  /// `seen` has each layer's names and patterns. Throws unless the options fit them.
+  Placement(const std::vector<std::vector<std::string>>& seen,
+            const std::vector<Parameter>& parameters, const DataParallelOptions& options);
+
+  std::size_t parts() const { return stages.back().end_part; }
+  /// Those that this part keeps.
+  std::vector<Parameter> share_of(std::size_t part, std::vector<Parameter> all) const;
+
+  std::vector<Stage> stages;
+  /// By name.
+  std::map<std::string, std::size_t> owners;
+};
+
+}  // namespace troupe::detail
