@@ -47,6 +47,17 @@ void small_training(const Runtime& runtime, Results& results) {
     take_result(results, [&] { return in_time(trainer.weights(member)[0].download<float>()); });
 }
 
+void small_stages(const Runtime& runtime, Results& results) {
+  const auto layer = [](const Weights& w, const Tensors& in) { return Tensors{in[0] * w["w"]}; };
+  const Worker first = runtime.worker(0);
+  DataParallel trainer(runtime.world().subgroup({0, 1}), {{"w", first.full({}, 2)}},
+                       std::vector<DataParallel::Layer>(2, {{"w"}, layer}), {.stages = 2});
+  trainer.step({{first.full({2}, 1)}}, 0.1);
+  take_result(results,
+              [&] { return std::vector{static_cast<float>(in_time(trainer.take_loss()))}; });
+  take_result(results, [&] { return in_time(trainer.weights()[0].download<float>()); });
+}
+
 // Workers 0 and 1 have a GPU each, so the collectives go into their graphs.
 void recorded_collectives(const Runtime& runtime, Results& results) {
   const Group pair = runtime.world().subgroup({0, 1});
@@ -159,6 +170,7 @@ void try_every_call(Workload workload) {
 }
 
 TEST(Faults, AtEveryCallOfTraining) { try_every_call(small_training); }
+TEST(Faults, AtEveryCallOfTrainingInStages) { try_every_call(small_stages); }
 TEST(Faults, AtEveryCallOfRecordedCollectives) { try_every_call(recorded_collectives); }
 TEST(Faults, AtEveryCallOfServing) { try_every_call(small_serving); }
 TEST(Faults, AtEveryCallOfAPipeline) { try_every_call(small_pipeline); }

@@ -31,7 +31,7 @@ void as_threads(int processes, const Options& options,
 }
 
 void play_scenarios(Runtime& runtime, std::string_view but = {}) {
-  for (const auto& scenarios : {job_scenarios(), run_scenarios()}) {
+  for (const auto& scenarios : {job_scenarios(), run_scenarios(), layout_scenarios()}) {
     for (const auto& [name, scenario] : scenarios) {
       SCOPED_TRACE(name);
       if (name != but) scenario(runtime);

@@ -30,13 +30,6 @@ void cut_graph(const Tensor& tensor) {
   tensor.worker().launch({.reads = {tensor}}, [](LaunchContext& /*context*/) {});
 }
 
-void forget_failures(const Runtime& runtime) {
-  try {
-    runtime.synchronize();
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the test has seen them.
-  }
-}
-
 void runs_that_one_process_does_otherwise(Runtime& runtime) {
   const bool odd = runtime.process() == 1;
   for (const Group& group : {firsts(runtime), runtime.world()}) {

@@ -1,0 +1,95 @@
+// Stages and shards, with replicas in several processes.
+#include "job/scenarios.hpp"
+#include "support/layouts.hpp"
+
+namespace troupe::test {
+namespace {
+
+// Each process is one replica.
+int stages_in(const Runtime& runtime) { return runtime.world().size() / runtime.process_count(); }
+
+void layouts_give_the_same_weights(Runtime& runtime) {
+  for (const bool recorded : {false, true}) {
+    check_layout(runtime.world(),
+                 {.record = recorded, .stages = stages_in(runtime), .micro_batches = 2});
+  }
+  if (runtime.world().size() > 4) return;
+  EXPECT_REJECTED(layered_trainer(runtime.world(), {.stages = runtime.world().size()}),
+                  "several processes");
+}
+
+void bad_steps_on_a_grid(Runtime& runtime) {
+  for (const bool recorded : {false, true}) {
+    check_bad_steps_on(runtime.world(), {.record = recorded,
+                                         .stages = stages_in(runtime),
+                                         .micro_batches = 2,
+                                         .shard_optimizer = recorded});
+  }
+  forget_failures(runtime);
+}
+
+void a_checkpoint_changes_its_layout(Runtime& runtime) {
+  DataParallel unbroken = layered_trainer(runtime.worker(0));
+  train_layered(unbroken, 0, 2);
+  DataParallel grid = layered_trainer(
+      runtime.world(), {.stages = stages_in(runtime), .micro_batches = 1, .shard_optimizer = true});
+  grid.restore(unbroken.state());
+  for (DataParallel* each : {&unbroken, &grid}) train_layered(*each, 2, 3);
+  DataParallel replicas = layered_trainer(runtime.world());
+  replicas.restore(grid.state());
+  for (DataParallel* each : {&unbroken, &replicas}) train_layered(*each, 4, 5);
+  EXPECT_TRUE(same_state(replicas.state(), unbroken.state()));
+}
+
+void a_layer_that_throws(Runtime& runtime) {
+  for (const bool recorded : {false, true}) {
+    bool throws = false;
+    const auto pass_on = [&](const Weights& w, const Tensors& in) {
+      return Tensors{in[0] * w["a"]};
+    };
+    const auto finish = [&](const Weights& w, const Tensors& in) {
+      if (throws) throw std::runtime_error("boom");
+      return Tensors{in[0] + w["b"]};
+    };
+    const Tensor zero = runtime.worker(0).zeros({});
+    std::vector<DataParallel::Layer> layers(3, {{"a"}, pass_on});
+    layers.push_back({{"b"}, finish});
+    DataParallel trainer(runtime.world(), {{"a", zero}, {"b", zero}}, layers,
+                         {.optimizer = Sgd{.momentum = 0},
+                          .bucket_bytes = 1,
+                          .record = recorded,
+                          .stages = stages_in(runtime),
+                          .micro_batches = 2,
+                          .shard_optimizer = true});
+    // Each number of rows is recorded anew.
+    const auto step = [&](int rows) {
+      const Tensor x = runtime.worker(0).zeros({rows * runtime.process_count()});
+      trainer.step(shard(trainer.group(), {x}), rows);
+    };
+    step(1);
+    throws = runtime.process() == 1;
+    if (throws) {
+      EXPECT_THROW(step(2), std::runtime_error);
+    } else {
+      step(2);
+    }
+    throws = false;
+    step(1);
+    EXPECT_FAILS(user_function, trainer.take_loss().get(), "boom");
+    EXPECT_TRUE(trainer.clear_error().intact);
+    step(4);
+    EXPECT_THAT(floats(trainer.weights()[1]), ElementsAre(testing::FloatEq(-5)));
+  }
+  forget_failures(runtime);
+}
+
+}  // namespace
+
+std::vector<std::pair<const char*, Scenario>> layout_scenarios() {
+  return {{"layouts", layouts_give_the_same_weights},
+          {"bad steps on a grid", bad_steps_on_a_grid},
+          {"a checkpoint changes its layout", a_checkpoint_changes_its_layout},
+          {"a layer that throws", a_layer_that_throws}};
+}
+
+}  // namespace troupe::test

@@ -1,0 +1,159 @@
+// A small language model, and what it must give on every layout.
+#include "support/layouts.hpp"
+
+namespace troupe::test {
+namespace {
+
+constexpr std::int64_t layered_words = 11, layered_width = 24;
+
+Tensor beside(const Tensor& other, const Tensor& x) {
+  return x.worker() == other.worker() ? x : x.to(other.worker());
+}
+
+// The shard is tokens, labels, and a factor for each row's loss. A factor of 0 ignores the row.
+std::vector<DataParallel::Layer> four_layers() {
+  const auto middle = [](const std::string& name) {
+    return DataParallel::Layer{{name + "*"}, [name](const Weights& w, const Tensors& in) {
+                                 const Tensor& weight = w[name + "weight"];
+                                 const Tensor y =
+                                     linear(beside(weight, in[0]), weight, w[name + "bias"]);
+                                 return Tensors{in[0] + beside(in[0], tanh(y)), in[1], in[2]};
+                               }};
+  };
+  return {{{"table", "fixed"},
+           [](const Weights& w, const Tensors& in) {
+             return Tensors{gather_rows(w["table"], in[0]) * w["fixed"], in[1], in[2]};
+           }},
+          middle("a."),
+          middle("b."),
+          {{"table"}, [](const Weights& w, const Tensors& in) {
+             const Tensor losses = cross_entropy(linear(in[0], w["table"]), in[1]).loss;
+             return Tensors{cast(losses, DType::f32) * in[2], sum(in[2] != 0)};
+           }}};
+}
+
+std::vector<double> numbers_in(const HostArray& array) {
+  if (array.dtype() == DType::f64) return array.to_vector<double>();
+  const auto widen = [](const auto& values) {
+    return std::vector<double>(values.begin(), values.end());
+  };
+  return array.dtype() == DType::i64 ? widen(array.values<std::int64_t>())
+                                     : widen(array.values<float>());
+}
+
+}  // namespace
+
+DataParallel layered_trainer(const Group& group, DataParallelOptions layout) {
+  Generator generator{.seed = 3};
+  const auto drawn = [&](const char* name, const Shape& shape) {
+    return Parameter{name,
+                     group.workers()[0].random(shape, Normal{0, 0.4}, DType::f32, &generator)};
+  };
+  // A large epsilon keeps rounding in the smallest gradients from being magnified.
+  layout.optimizer = AdamW{.epsilon = 1e-3, .weight_decay = 0.1};
+  layout.clip_norm = 0.5;
+  layout.bucket_bytes = 1 << 10;
+  layout.groups = {{.names = {"fixed"}, .frozen = true},
+                   {.names = {"*bias"}, .weight_decay = 0, .rate_factor = 2}};
+  return {group,
+          {drawn("b.weight", {layered_width, layered_width}), drawn("b.bias", {layered_width}),
+           drawn("table", {layered_words, layered_width}), drawn("fixed", {layered_width}),
+           drawn("a.weight", {layered_width, layered_width}), drawn("a.bias", {layered_width})},
+          four_layers(),
+          layout};
+}
+
+Batch layered_batch(const DataParallel& trainer, int step, int rows) {
+  std::vector<int> tokens, labels;
+  std::vector<float> factors;
+  for (int row = 0; row < rows; ++row) {
+    tokens.push_back((step + (3 * row)) % static_cast<int>(layered_words));
+    labels.push_back((tokens.back() * tokens.back()) % static_cast<int>(layered_words));
+    factors.push_back(row % 5 == 3 ? 0 : 1);
+  }
+  const Worker first = trainer.group().workers()[0];
+  return shard(trainer.group(), {vector_on<int>(first, tokens), vector_on<int>(first, labels),
+                                 vector_on(first, factors)});
+}
+
+void train_layered(DataParallel& trainer, int first, int end) {
+  for (int step = first; step < end; ++step) {
+    if (step == 3) trainer.accumulate(layered_batch(trainer, 9, 1));
+    trainer.step(layered_batch(trainer, step, step == 1 ? 1 : 14), 0.02);
+  }
+}
+
+testing::AssertionResult same_state(const NamedArrays& got, const NamedArrays& wanted,
+                                    double tolerance) {
+  if (got.size() != wanted.size())
+    return testing::AssertionFailure() << got.size() << " arrays, not " << wanted.size();
+  for (const auto& [name, array] : wanted) {
+    if (name == "generators") continue;
+    const Sizes sizes{array.shape().count()};
+    const Array ours(sizes, numbers_in(got.at(name))), theirs(sizes, numbers_in(array));
+    if (ours.values != theirs.values &&
+        !(distance(ours, theirs) <= tolerance * distance(theirs, Array(sizes))))
+      return testing::AssertionFailure() << name << " is off by " << distance(ours, theirs);
+  }
+  return testing::AssertionSuccess();
+}
+
+void check_layout(const Group& group, const DataParallelOptions& layout) {
+  DataParallel alone = layered_trainer(group.workers()[0], {.record = false});
+  const NamedArrays start = alone.state();
+  train_layered(alone);
+  const NamedArrays wanted = alone.state();
+  EXPECT_FALSE(same_state(start, wanted, 0.01));
+  const double loss = alone.take_loss().get(), norm = alone.stats().get().gradient_norm;
+  EXPECT_GT(norm, 0.5) << "nothing is clipped";
+
+  DataParallelOptions options = layout;
+  for (const auto schedule :
+       {PipelineSchedule::gpipe, PipelineSchedule::one_forward_one_backward}) {
+    for (const bool sharded : {false, true}) {
+      SCOPED_TRACE(testing::Message()
+                   << options.stages << " stages, schedule " << static_cast<int>(schedule)
+                   << ", sharded " << sharded << ", recorded " << options.record);
+      options.schedule = schedule;
+      options.shard_optimizer = sharded;
+      DataParallel trainer = layered_trainer(group, options);
+      train_layered(trainer);
+      EXPECT_TRUE(same_state(trainer.state(), wanted));
+      EXPECT_NEAR(trainer.take_loss().get(), loss, 1e-4 * loss);
+      EXPECT_NEAR(trainer.stats().get().gradient_norm, norm, 1e-4 * norm);
+      const Tensors first = trainer.weights(),
+                    last = trainer.weights(trainer.group().workers().size() - 1);
+      for (std::size_t i = 0; i < first.size(); ++i) {
+        EXPECT_TRUE(matches(first[i], download(alone.weights()[i]), {0, 1e-4}));
+        EXPECT_EQ(floats(first[i]), floats(last[i]));
+      }
+    }
+  }
+}
+
+void check_bad_steps_on(const Group& group, const DataParallelOptions& layout) {
+  DataParallel plain = layered_trainer(group, layout), troubled = layered_trainer(group, layout);
+  const Group& heads = troubled.group();
+  const bool has_last_replica = heads.rank_of(heads.workers().back()) + 1 == heads.size();
+  // The first stage finds a bad token, and the last one the others.
+  for (int flaw = 0; flaw < 4; ++flaw) {
+    for (DataParallel* each : {&plain, &troubled}) each->step(layered_batch(plain, flaw, 14), 0.02);
+    const Batch batch = layered_batch(troubled, 0, 14);
+    if (has_last_replica && flaw < 3)
+      fill_(slice(batch.back()[flaw], 0, 0, 1), flaw < 2 ? 99 : INFINITY);
+    if (has_last_replica && flaw == 3) spoil(batch.back()[1]);
+    troubled.step(batch, 0.02);
+    if (flaw == 2) continue;
+    troubled.step(layered_batch(troubled, 1, 14), 0.02);
+    EXPECT_THROW(troubled.take_loss().get(), Error) << flaw;
+    EXPECT_TRUE(troubled.clear_error().intact) << flaw;
+  }
+  for (DataParallel* each : {&plain, &troubled}) each->step(layered_batch(plain, 5, 14), 0.02);
+  EXPECT_EQ(troubled.stats().get().skipped_steps, 1);
+  NamedArrays got = troubled.state();
+  const NamedArrays wanted = plain.state();
+  got["skipped_steps"] = wanted.at("skipped_steps");
+  EXPECT_TRUE(same_state(got, wanted, 0));
+}
+
+}  // namespace troupe::test

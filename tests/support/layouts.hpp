@@ -1,0 +1,25 @@
+// One model, trained on any layout. Each process of the group makes the same calls.
+#pragma once
+
+#include "support/collectives.hpp"
+
+namespace troupe::test {
+
+/// Four layers. The first and the last share a weight, one is frozen, and some labels are ignored.
+DataParallel layered_trainer(const Group& group, DataParallelOptions layout = {});
+/// The same rows for every layout.
+Batch layered_batch(const DataParallel& trainer, int step, int rows);
+/// Steps from `first` to before `end`, of which one is accumulated. Some have fewer rows than there
+/// are replicas or micro-batches.
+void train_layered(DataParallel& trainer, int first = 0, int end = 5);
+
+/// Every array but the generators, to rounding, or with 0, exactly.
+testing::AssertionResult same_state(const NamedArrays& got, const NamedArrays& wanted,
+                                    double tolerance = 2e-4);
+
+/// Each schedule, sharded and not, against one worker. `layout` has the rest of the options.
+void check_layout(const Group& group, const DataParallelOptions& layout);
+/// Bad steps change nothing, wherever they go wrong.
+void check_bad_steps_on(const Group& group, const DataParallelOptions& layout);
+
+}  // namespace troupe::test
