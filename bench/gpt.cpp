@@ -127,11 +127,13 @@ class Run {
   DataParallel make_trainer(const Workload& workload, bool recorded) const {
     DataParallelOptions options = example::gpt_training(DType::bf16);
     options.record = recorded;
-    if (workload.is_llama()) options.groups[0].names = {"*ln_*"};
-    return {runtime_.world(), parameters_for(runtime_.worker(0), workload),
+    const std::vector<Parameter> parameters = parameters_for(runtime_.worker(0), workload);
+    if (!workload.is_llama())
+      return {runtime_.world(), parameters, example::gpt_layers(workload.shape), options};
+    options.groups[0].names = {"*ln_*"};
+    return {runtime_.world(), parameters,
             [workload](const Weights& weights, const Tensors& shard) {
-              return workload.is_llama() ? llama_losses(weights, workload, shard[0])
-                                         : example::gpt_losses(weights, workload.shape, shard[0]);
+              return llama_losses(weights, workload, shard[0]);
             },
             options};
   }

@@ -22,39 +22,69 @@ Tensor append(const Tensor& cache, std::int64_t length, const Tensor& x) {
   return slice(cache, 1, 0, length + x.size(1));
 }
 
+Tensor embedded(const Weights& w, const Tensor& tokens, std::int64_t first = 0) {
+  return gather_rows(w["wte.weight"], tokens) +
+         slice(w["wpe.weight"], 0, first, first + tokens.size(1));
+}
+
+std::string block_name(std::int64_t layer) { return "h." + std::to_string(layer) + "."; }
+
+Tensor block(const Weights& weights, const GptShape& shape, std::int64_t layer, Tensor x,
+             const GptCache* cache = nullptr) {
+  const Weights w = weights.within(block_name(layer));
+  const Tensor projected = dense(w.within("attn.c_attn."), normalised(w.within("ln_1."), x));
+  Tensors qkv =
+      split(reshape(projected, {x.size(0), x.size(1), 3 * shape.heads, -1}), 3, /*axis=*/2);
+  if (cache != nullptr) {
+    qkv[1] = append(cache->keys[layer], cache->length, qkv[1]);
+    qkv[2] = append(cache->values[layer], cache->length, qkv[2]);
+  }
+  const Tensor attended = attention(qkv[0], qkv[1], qkv[2], {.causal = true});
+  x = x + dense(w.within("attn.c_proj."), reshape(attended, x.shape()));
+
+  const Tensor hidden =
+      dense(w.within("mlp.c_fc."), normalised(w.within("ln_2."), x), Activation::gelu);
+  return x + dense(w.within("mlp.c_proj."), hidden);
+}
+
+Tensor head(const Weights& w, const Tensor& x) {
+  return linear(normalised(w.within("ln_f."), x), w["wte.weight"]);
+}
+
 }  // namespace
 
 Tensor gpt_logits(const Weights& weights, const GptShape& shape, const Tensor& tokens,
                   GptCache* cache) {
-  const std::int64_t batch = tokens.size(0), length = tokens.size(1);
-  const std::int64_t first = cache != nullptr ? cache->length : 0;
-  Tensor x = gather_rows(weights["wte.weight"], tokens) +
-             slice(weights["wpe.weight"], 0, first, first + length);
+  Tensor x = embedded(weights, tokens, cache != nullptr ? cache->length : 0);
+  for (std::int64_t layer = 0; layer < shape.layers; ++layer)
+    x = block(weights, shape, layer, std::move(x), cache);
+  if (cache != nullptr) cache->length += tokens.size(1);
+  return head(weights, x);
+}
 
+std::vector<DataParallel::Layer> gpt_layers(const GptShape& shape) {
+  std::vector<DataParallel::Layer> layers;
+  layers.push_back({{"wte.weight", "wpe.weight"}, [](const Weights& w, const Tensors& in) {
+                      const std::int64_t length = in[0].size(1);
+                      return Tensors{embedded(w, slice(in[0], 1, 0, length - 1)),
+                                     slice(in[0], 1, 1, length)};
+                    }});
   for (std::int64_t layer = 0; layer < shape.layers; ++layer) {
-    const Weights w = weights.within("h." + std::to_string(layer) + ".");
-    const Tensor projected = dense(w.within("attn.c_attn."), normalised(w.within("ln_1."), x));
-    Tensors qkv = split(reshape(projected, {batch, length, 3 * shape.heads, -1}), 3, /*axis=*/2);
-    if (cache != nullptr) {
-      qkv[1] = append(cache->keys[layer], first, qkv[1]);
-      qkv[2] = append(cache->values[layer], first, qkv[2]);
-    }
-    const Tensor attended = attention(qkv[0], qkv[1], qkv[2], {.causal = true});
-    x = x + dense(w.within("attn.c_proj."), reshape(attended, x.shape()));
-
-    const Tensor hidden =
-        dense(w.within("mlp.c_fc."), normalised(w.within("ln_2."), x), Activation::gelu);
-    x = x + dense(w.within("mlp.c_proj."), hidden);
+    layers.push_back({{block_name(layer) + "*"}, [=](const Weights& w, const Tensors& in) {
+                        return Tensors{block(w, shape, layer, in[0]), in[1]};
+                      }});
   }
-  if (cache != nullptr) cache->length += length;
-  return linear(normalised(weights.within("ln_f."), x), weights["wte.weight"]);
+  layers.push_back({{"ln_f.*", "wte.weight"}, [](const Weights& w, const Tensors& in) {
+                      return Tensors{cross_entropy(head(w, in[0]), in[1]).loss};
+                    }});
+  return layers;
 }
 
 Tensor gpt_losses(const Weights& weights, const GptShape& shape, const Tensor& tokens) {
-  const std::int64_t length = tokens.size(1);
-  return cross_entropy(gpt_logits(weights, shape, slice(tokens, 1, 0, length - 1)),
-                       slice(tokens, 1, 1, length))
-      .loss;
+  Tensors flowing{tokens};
+  for (const DataParallel::Layer& layer : gpt_layers(shape))
+    flowing = layer.forward(weights, flowing);
+  return flowing[0];
 }
 
 std::vector<std::int32_t> gpt_generate(const Weights& weights, const GptShape& shape,

@@ -22,6 +22,8 @@ std::vector<troupe::Parameter> gpt_parameters(const troupe::Worker& worker, cons
                                               std::uint64_t seed);
 /// AdamW with clipping, and no decay on gains and biases.
 troupe::DataParallelOptions gpt_training(troupe::DType compute);
+/// For `DataParallelOptions::stage_layers`: about the same work for each stage.
+std::vector<int> gpt_stage_layers(const GptShape& shape, int stages);
 
 /// The shape of the model in a safetensors file, with or without "transformer." before each name.
 /// The file does not say how many heads there are. GPT-2's have 64 elements.
@@ -39,7 +41,9 @@ struct GptCache {
 /// For each of `tokens` [batch, length], the logits of the next. With a cache, they follow its own.
 troupe::Tensor gpt_logits(const troupe::Weights& weights, const GptShape& shape,
                           const troupe::Tensor& tokens, GptCache* cache = nullptr);
-/// The loss of each token but the first.
+/// From tokens to the loss of each but the first: the embedding, each block, and the head.
+std::vector<troupe::DataParallel::Layer> gpt_layers(const GptShape& shape);
+/// All those layers in turn.
 troupe::Tensor gpt_losses(const troupe::Weights& weights, const GptShape& shape,
                           const troupe::Tensor& tokens);
 

@@ -46,7 +46,7 @@ std::string absolute(const std::string& path) {
 }  // namespace
 
 std::optional<int> GptSettings::parse(int argc, char** argv) {
-  Flags flags("Trains a GPT, data-parallel, and prints a sample.");
+  Flags flags("Trains a GPT on replicas and stages, and prints a sample.");
   flags.add_runtime(runtime);
   flags.add("--text", text, "Any file, as bytes");
   flags.add("--tokens", tokens, "Or token ids: an .npy file, or raw u16");
@@ -57,6 +57,10 @@ std::optional<int> GptSettings::parse(int argc, char** argv) {
             "Rows per step, over all workers. Default: 16 for tiny, or 8");
   flags.add("--context", context, 1, most,
             "Tokens per row. Default: the most that the model takes");
+  flags.add("--stages", stages, 1, 1024, "Cut the model into this many, each on a worker");
+  flags.add("--micro-batches", micro_batches, 1, 1 << 20,
+            "Pieces of each replica's rows. Default: 1, or 4 for each of several stages");
+  flags.add("--shard-optimizer", shard_optimizer, "Share out the optimiser's state among replicas");
   flags.add("--seed", seed, 0, std::numeric_limits<std::int64_t>::max(),
             "For the weights, the shuffling and the sample");
   flags.add("--save", save, "A checkpoint to write every 1,000 steps, and at the end");
@@ -73,6 +77,9 @@ std::optional<int> GptSettings::parse(int argc, char** argv) {
     flags.parse(argc, argv);
   }
   if (text.empty() && tokens.empty()) text = default_text;
+  if (runtime.workers == 0 && stages > 1 &&
+      (runtime.backend == Backend::host || gpu_count() < stages))
+    runtime.workers = stages;
   if (model.empty()) model = weights.empty() ? default_model : "gpt2";
   for (const std::string& input : {text, tokens, weights}) {
     std::error_code missing;

@@ -13,6 +13,10 @@ struct GptSettings {
   std::string model = "tiny", weights;
   std::string save, resume;
   std::int64_t steps = 300, stop_after = 0, seed = 1;
+  int stages = 1;
+  /// 0 leaves it to the trainer.
+  int micro_batches = 0;
+  bool shard_optimizer = false;
   /// Where these are 0, `fit_model` sets them.
   std::int64_t batch = 0, context = 0;
   GptShape shape{};

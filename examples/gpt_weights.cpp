@@ -1,6 +1,7 @@
-// Making GPT-2's weights, or loading them.
+// Making GPT-2's weights or loading them, and how they are trained.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include <fmt/core.h>
 
@@ -62,6 +63,30 @@ DataParallelOptions gpt_training(DType compute) {
           .compute = compute,
           .clip_norm = 1,
           .groups = {{.names = {"*.bias", "*ln_*"}, .weight_decay = 0}}};
+}
+
+// The head may be more than a fair share by itself, so this starts from the end.
+std::vector<int> gpt_stage_layers(const GptShape& shape, int stages) {
+  if (stages > shape.layers + 2) {
+    throw std::runtime_error(
+        fmt::format("this model has at most {} stages, not {}", shape.layers + 2, stages));
+  }
+  // Multiplications for each token and column.
+  const auto block = static_cast<double>((12 * shape.width) + shape.positions);
+  std::vector<double> costs(shape.layers + 2, block);
+  costs.front() = 0;
+  costs.back() = static_cast<double>(shape.vocabulary);
+  std::vector<int> counts(stages);
+  for (int stage = stages - 1; stage > 0; --stage) {
+    double room = std::reduce(costs.begin(), costs.end()) / (stage + 1);
+    do {
+      room -= costs.back();
+      costs.pop_back();
+      ++counts[stage];
+    } while (std::ssize(costs) > stage && room > costs.back() / 2);
+  }
+  counts[0] = static_cast<int>(costs.size());
+  return counts;
 }
 
 GptShape gpt_shape_in(const SafetensorsFile& file) {

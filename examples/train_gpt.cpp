@@ -1,5 +1,5 @@
-// Trains a GPT, data-parallel, and prints a sample. gpt.cpp has the model itself. Under mpirun, the
-// same program trains across processes and machines.
+// Trains a GPT on replicas and stages, and prints a sample. gpt.cpp has the model itself. Under
+// mpirun, the same program trains across processes and machines.
 #include <chrono>
 #include <cmath>
 #include <cstdio>
@@ -31,11 +31,13 @@ DataParallel make_trainer(const Runtime& runtime, const GptSettings& settings) {
   const std::vector<Parameter> parameters = gpt_parameters(worker, settings.shape, settings.seed);
   if (!settings.weights.empty() && settings.resume.empty())
     load_gpt(SafetensorsFile(settings.weights), parameters);
-  return {runtime.world(), parameters,
-          [shape = settings.shape](const Weights& weights, const Tensors& shard) {
-            return gpt_losses(weights, shape, shard[0]);
-          },
-          gpt_training(worker.backend() == Backend::cuda ? DType::bf16 : DType::f32)};
+  DataParallelOptions options =
+      gpt_training(worker.backend() == Backend::cuda ? DType::bf16 : DType::f32);
+  options.stages = settings.stages;
+  options.stage_layers = gpt_stage_layers(settings.shape, settings.stages);
+  if (settings.micro_batches != 0) options.micro_batches = settings.micro_batches;
+  options.shard_optimizer = settings.shard_optimizer;
+  return {runtime.world(), parameters, gpt_layers(settings.shape), options};
 }
 
 void train(DataParallel& trainer, Loader& loader, const GptSettings& settings, bool speaks) {
@@ -100,14 +102,14 @@ int main(int argc, char** argv) try {
   DataParallel trainer = make_trainer(runtime, settings);
   // A row may start at any token. It has one more than the context, as the last one's label.
   Loader loader(
-      runtime.world(), corpus.training_size() - settings.context,
+      trainer.group(), corpus.training_size() - settings.context,
       [&](std::int64_t first) { return std::vector{corpus.read(first, settings.context + 1)}; },
       {.batch = settings.batch, .seed = static_cast<std::uint64_t>(settings.seed)});
   if (!settings.resume.empty()) load_checkpoint(settings.resume, trainer, &loader);
   train(trainer, loader, settings, speaks);
   if (!speaks) return 0;
 
-  const Weights weights = trainer.named_weights();
+  const Weights weights = trainer.named_weights().to(runtime.worker(0));
   const auto prompt = corpus.read(corpus.training_size(), 2).to_vector<std::int32_t>();
   const auto sample =
       gpt_generate(weights, settings.shape, prompt, 200, corpus.vocabulary(), loader.seed());

@@ -68,6 +68,11 @@ expect succeeds 'step 4/4' train_gpt "${few[@]}" --save "$scratch/unbroken"
 expect succeeds 'step 2/4' train_gpt "${few[@]}" --save "$scratch/broken" --stop-after 2
 expect succeeds 'step 4/4' train_gpt --workers 2 --resume "$scratch/broken" --save "$scratch/resumed"
 cmp "$scratch/unbroken" "$scratch/resumed"
+validation=$(tail -n 1 <<<"$output" | cut -c -21)
+expect succeeds "^$validation" train_gpt --resume "$scratch/broken" --workers 4 --stages 2 --micro-batches 2 --shard-optimizer
+expect succeeds "^$validation" train_gpt --resume "$scratch/broken" --backend host --stages 6
+expect fails 'at most 6 stages' train_gpt --stages 7
+expect fails 'needs 2 workers, but the group has 3' train_gpt --stages 2 --workers 3
 printf '\x01\x00\xe8\x03\x02\x00\x03\x00' >"$scratch/four tokens"
 expect succeeds '^validation loss [0-9]' train_gpt --tokens "$scratch/four tokens" --steps 2
 expect fails 'needs 1001 different tokens, but the model has 256' train_gpt --resume "$scratch/broken" --tokens "$scratch/four tokens"
