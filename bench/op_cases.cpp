@@ -180,6 +180,11 @@ class CaseList {
         put(op, {input}, axis, " axis " + std::to_string(axis));
     }
     put(ALONG(cumsum), {{{big(50'000'000)}}});
+    for (const auto& [width, length] : {std::pair{384, 68}, {1001, 9}, {768, 2000}}) {
+      put(OP("pool_sequences", pool_sequences(x[0], x[0].worker().arange(0, x[0].size(0) + 1, n))),
+          {{{length * big(50'000'000 / width / length), width}}}, length,
+          " by " + std::to_string(length));
+    }
     put(OP("sum into f32", sum(x[0], 0, into(x[0].worker().empty({x[0].size(1)})))),
         {{{big(65'536), 768}}});
     const std::vector<std::pair<Shape, int>> tops{

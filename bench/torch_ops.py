@@ -133,6 +133,11 @@ def expand_frames(x: Tensors, context: int) -> Work:
     return lambda: x[0].index_select(0, rows)
 
 
+def pool_sequences(x: Tensors, length: int) -> Work:
+    starts = torch.arange(0, len(x[0]) + 1, length, device=x[0].device)
+    return lambda: torch.segment_reduce(x[0], "mean", offsets=starts, unsafe=True)
+
+
 # These do what they can beforehand, and return the rest.
 PREPARED: dict[str, Callable[[Tensors, int], Work]] = {
     "layer_norm_grad": lambda x, _: norm_grad("layer_norm", x),
@@ -141,6 +146,7 @@ PREPARED: dict[str, Callable[[Tensors, int], Work]] = {
     "rotary": lambda x, _: rotary(x, 1),
     "rotary_grad": lambda x, _: rotary(x, -1),
     "expand_frames": expand_frames,
+    "pool_sequences": pool_sequences,
     "concatenate": lambda x, axis: lambda: torch.cat(x, axis),
 }
 

@@ -9,6 +9,7 @@
 #include "kernels/portable/indexing.hpp"
 #include "kernels/portable/latch.hpp"
 #include "kernels/portable/norm.hpp"
+#include "kernels/portable/pool.hpp"
 #include "kernels/portable/random.hpp"
 #include "kernels/portable/rotary.hpp"
 #include "kernels/portable/scatter.hpp"

@@ -26,6 +26,14 @@ struct Sequence {
   bool causal;
 };
 
+/// Raises the flag unless this start is in range, and in order.
+TROUPE_SHARED void check_start(const Indices& starts, Index number) {
+  const Index start = starts[number];
+  if (starts.accept(start, Flag::bad_start) &&
+      (number == 0 ? start != 0 : start < starts[number - 1]))
+    starts.refuse(start, Flag::bad_start);
+}
+
 /// Lengths and starts are brought into range as they are read, so a bad one leads to no stray
 /// access. Packed sequences have one more at their end, which is all padding.
 struct Sequences {
@@ -83,11 +91,7 @@ struct Sequences {
     if (key_lengths.data != nullptr) key_lengths.accept(key_lengths[number], Flag::bad_length);
     if (query_lengths.data != nullptr)
       query_lengths.accept(query_lengths[number], Flag::bad_length);
-    if (!packed()) return;
-    const Index start = starts[number];
-    if (starts.accept(start, Flag::bad_start) &&
-        (number == 0 ? start != 0 : start < starts[number - 1]))
-      starts.refuse(start, Flag::bad_start);
+    if (packed()) check_start(starts, number);
   }
 
   Indices key_lengths, query_lengths, starts;

@@ -217,6 +217,13 @@ struct ExpandFrames {
   static Outputs outputs() { return {.count = 1}; }
 };
 
+/// out rows, in rows, starts [out's rows + 1].
+struct Pool {
+  Pooling kind;
+
+  static Outputs outputs() { return {.count = 1}; }
+};
+
 /// Rows: values, positions, in. k is the width of the first two.
 struct TopK {
   static Outputs outputs() { return {.count = 2}; }
@@ -301,7 +308,7 @@ using Op = std::variant<op::Copy, op::Map, op::Matmul, op::MergedMatmul, op::Red
                         op::SoftmaxGrad, op::Norm, op::NormGrad, op::Attention, op::AttentionGrad,
                         op::Rotary, op::Cumsum, op::CrossEntropy, op::GatherRows, op::ScatterRows,
                         op::OneHot, op::ExpandFrames, op::TopK, op::Arange, op::Random, op::Combine,
-                        op::LatchFailure, op::DecideStep>;
+                        op::LatchFailure, op::DecideStep, op::Pool>;
 
 inline op::Outputs outputs_of(const Op& op) {
   return std::visit([](const auto& kind) { return kind.outputs(); }, op);

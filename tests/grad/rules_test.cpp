@@ -192,6 +192,10 @@ TEST_P(Rules, AttentionAndRotary) {
        keys);
   RULE(attention_with_log_sums(x[0], x[0], x[0], {.starts = indices(x[0], {0, 3, 6})}).y, packed);
   RULE(attention(select(x[0], 2, 0), select(x[0], 2, 1), select(x[0], 2, 2)), {2, 3, 3, 2, 4});
+  RULE(pool_sequences(x[0], indices(x[0], {0, 0, 3, 4, 4, 6})), packed);
+  RULE(pool_sequences(x[0], indices(x[0], {0, 0, 3, 4, 4, 6}), Pooling::max), packed);
+  RULE(pool_sequences(x[0], indices(x[0], {0, 0, 3, 3, 7}), Pooling::first), packed);
+  RULE(pool_sequences(x[0], indices(x[0], {0, 3, 3, 6, 6}), Pooling::last), packed);
   RULE(rotary(x[0], indices(x[0], {0, 7, 2})), queries);
   RULE(rotary(x[0], x[1]), queries, {3});
   RULE(rotary(x[0], x[1], {.interleaved = true, .frequencies = x[2]}), queries, {2, 3}, {3});

@@ -4,6 +4,7 @@
 // to the half type.
 #pragma once
 
+#include <troupe/core/reduce_op.hpp>
 #include <troupe/tensor.hpp>
 
 namespace troupe {
@@ -34,6 +35,11 @@ Tensor norm(const Tensor& x, const Into& out = {});
 
 /// The running sums along an axis, in the type that `sum` would give.
 Tensor cumsum(const Tensor& x, int axis = -1, const Into& out = {});
+
+/// One row for each sequence of a floating `x`, whose first axis has their tokens end to end.
+/// `starts` is as for `attention`. Padding is never read, and an empty sequence gives zeros.
+Tensor pool_sequences(const Tensor& x, const Tensor& starts, Pooling kind = Pooling::mean,
+                      const Into& out = {});
 
 // NaN beats every number, ties go to the lowest position, and an empty axis throws. Positions are
 // i64; over everything, they count in row-major order.
