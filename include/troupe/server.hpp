@@ -9,6 +9,7 @@
 #include <optional>
 #include <stop_token>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include <troupe/collectives.hpp>
@@ -17,10 +18,20 @@ namespace troupe {
 
 using HostArrays = std::vector<HostArray>;
 
-/// One input of a model. A request has the shape [rows, row...].
+/// One input of a model. A request has the shape [rows, row...]. A sequence has a row for each
+/// token.
 struct ServerInput {
   Shape row{};
   DType dtype = DType::f32;
+};
+
+/// How a batch's sequences lie end to end. Both are i32 vectors.
+struct Packing {
+  /// What `attention` and `pool_sequences` take. The last sequences may be empty, and the tokens
+  /// after them are padding.
+  Tensor starts;
+  /// Of each token in its sequence, from 0.
+  Tensor positions;
 };
 
 enum class WhenFull : std::uint8_t { block, refuse };
@@ -28,16 +39,19 @@ enum class WhenFull : std::uint8_t { block, refuse };
 struct ServerOptions {
   /// For error messages and the metrics.
   std::string name = "server";
-  /// In rows. It is also the most that one request may have.
+  /// In rows, and also the most that one request may have. For sequences, it counts requests.
   std::int64_t max_batch = 256;
   /// How long a request may wait for others to join its batch, although a worker is idle. One whose
   /// deadline is sooner starts at once.
   std::chrono::duration<double> delay{0};
-  /// The bound of the queue. A larger request passes alone.
+  /// The bound of the queue, which counts as `max_batch` does. A larger request passes alone.
   std::int64_t queue_rows = 8192;
   WhenFull when_full = WhenFull::block;
   /// For replicas of several workers: by weight, the rank that holds it. By default, rank 0.
   std::vector<int> weight_ranks{};
+  /// Only for sequences: the most tokens in a request, and in a batch.
+  std::int64_t max_length = 512;
+  std::int64_t max_tokens = 8192;
 };
 
 struct RequestOptions {
@@ -56,8 +70,9 @@ struct ServerStats {
   std::uint64_t succeeded = 0, failed = 0, expired = 0, cancelled = 0;
   /// Turned away because the queue was full.
   std::uint64_t refused = 0;
+  /// It counts as `ServerOptions::queue_rows` does.
   std::int64_t queued_rows = 0;
-  /// The number of batches by the size that they ran at, and the rows that they held.
+  /// The number of batches by the size that they ran at, and the rows or tokens that they held.
   std::map<std::int64_t, std::uint64_t> batches{};
   std::uint64_t batched_rows = 0;
   /// From `submit` to the answer, for those that succeeded. Percentiles are good to about 5%.
@@ -79,6 +94,10 @@ class Server {
   /// It is called only to be recorded, a few times for each size of batch, with the inputs on the
   /// replica's first worker. Each output has one row for each of theirs, and depends on no other.
   using Model = std::function<Tensors(const Tensors& weights, const Tensors& inputs)>;
+  /// For requests that are sequences. The inputs have their tokens end to end. Each output has a
+  /// row for each token, or one for each sequence of `packing`, and depends on no other sequence.
+  using SequenceModel =
+      std::function<Tensors(const Tensors& weights, const Tensors& inputs, const Packing& packing)>;
 
   /// Each replica is a worker or a group of this process, and gets a copy of the weights. It blocks
   /// until all have run each size once.
@@ -90,6 +109,15 @@ class Server {
          const Model& model, ServerOptions options = {})
       : Server(std::vector<Group>(workers.begin(), workers.end()), std::move(inputs), weights,
                model, std::move(options)) {}
+  /// For a `SequenceModel`. The host back end runs only the largest size at the start.
+  template <std::convertible_to<Group> Replica = Group, class Forward>
+    requires(!std::is_convertible_v<Forward, Model> &&
+             std::is_convertible_v<Forward, SequenceModel>)
+  Server(const std::vector<Replica>& replicas, std::vector<ServerInput> inputs,
+         const Tensors& weights, Forward model, ServerOptions options = {})
+      : Server(SequenceModel(std::move(model)),
+               std::vector<Group>(replicas.begin(), replicas.end()), std::move(inputs), weights,
+               std::move(options)) {}
   Server(Server&& other) noexcept;
   Server& operator=(Server&& other) noexcept;
   /// Calls `drain`.
@@ -112,6 +140,8 @@ class Server {
 
  private:
   class State;
+  Server(const SequenceModel& model, const std::vector<Group>& replicas,
+         std::vector<ServerInput> inputs, const Tensors& weights, ServerOptions options);
   State& state() const;
 
   std::unique_ptr<State> state_;

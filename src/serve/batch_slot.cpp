@@ -2,9 +2,9 @@
 #include "serve/batch_slot.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 #include <mutex>
+#include <numeric>
 #include <thread>
 
 #include <fmt/core.h>
@@ -41,25 +41,26 @@ void prefetch_outputs(std::span<const RequestPtr> requests) {
 }  // namespace
 
 BatchSlot::BatchSlot(ModelReplica& replica, int number, const std::vector<ServerInput>& inputs,
-                     const Server::Model& model, const ServerOptions& options)
+                     const Server::SequenceModel& model, const BatchSizes& sizes,
+                     const std::string& name)
     : replica_(replica),
+      sizes_(sizes),
       stream_(replica.group.workers()[0].side_stream(first_side_stream + number)) {
+  const std::int64_t most_rows = sizes.all()[0].rows;
   for (const ServerInput& input : inputs) {
-    Shape shape{options.max_batch};
+    Shape shape{most_rows};
     for (const std::int64_t size : input.row) shape.push_back(size);
-    const Tensor pinned = stream_.worker().empty_pinned(shape, input.dtype);
-    const std::span<std::byte> bytes = pinned.host_bytes().get();
-    std::ranges::fill(bytes, std::byte{0});
-    inputs_.push_back({pinned, row_bytes_of(pinned), bytes.data()});
+    inputs_.push_back(make_input(shape, input.dtype));
   }
-  // The largest size is recorded first, so that the arena and the outputs never grow.
-  for (std::int64_t rows = options.max_batch; rows > 0;
-       rows = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(rows - 1)))) {
-    programs_[rows] = record_size(rows, model, options);
-  }
-  for (const auto& [rows, program] : programs_) {
+  if (sizes.of_sequences()) inputs_.push_back(make_input({(2 * most_rows) + 1}, DType::i32));
+  // The largest size is recorded first, so that the arena and the outputs need not grow.
+  for (const BatchSize size : sizes.all()) programs_.push_back(record_size(size, model, name));
+
+  // The host has no graphs to prepare, and would take long over the many sizes of sequences.
+  const bool only_largest = sizes.of_sequences() && stream_.worker().backend() == Backend::host;
+  for (std::size_t size = only_largest ? 1 : programs_.size(); size-- > 0;) {
     try {
-      run(rows, [] {});
+      run(size, [] {});
     } catch (const Error& error) {
       // This warm-up runs on a batch of zeros, which a model need not accept.
       if (error.code() != ErrorCode::bad_index && error.code() != ErrorCode::user_function) throw;
@@ -67,66 +68,110 @@ BatchSlot::BatchSlot(ModelReplica& replica, int number, const std::vector<Server
   }
 }
 
-Program BatchSlot::record_size(std::int64_t rows, const Server::Model& model,
-                               const ServerOptions& options) {
-  const auto require = [&](bool holds, const char* why) {
-    if (!holds)
-      throw Error(ErrorCode::invalid_argument,
-                  fmt::format("{}: the model, given {} rows, must {}", options.name, rows, why));
+BatchSlot::Staging BatchSlot::make_input(const Shape& shape, DType type) const {
+  const Tensor pinned = stream_.worker().empty_pinned(shape, type);
+  const std::span<std::byte> bytes = pinned.host_bytes().get();
+  std::ranges::fill(bytes, std::byte{0});
+  return {pinned, row_bytes_of(pinned), bytes.data()};
+}
+
+Program BatchSlot::record_size(BatchSize size, const Server::SequenceModel& model,
+                               const std::string& name) {
+  const auto on_device = [&](const Staging& input, std::int64_t rows) {
+    return slice(input.pinned, 0, 0, rows).to(stream_.worker());
   };
   return record(
       [&] {
         Tensors inputs;
-        for (const Staging& input : inputs_)
-          inputs.push_back(slice(input.pinned, 0, 0, rows).to(stream_.worker()));
-        const Tensors outputs = model(replica_.weights, inputs);
-        require(!outputs.empty() && (programs_.empty() || outputs.size() == outputs_.size()),
-                "return one or more outputs, as many for every size");
-        for (std::size_t i = 0; i < outputs.size(); ++i) {
-          require(outputs[i].defined() && outputs[i].rank() > 0 && outputs[i].size(0) == rows,
-                  "return that many in each output");
-          if (programs_.empty()) {
-            const Tensor pinned =
-                outputs[i].worker().empty_pinned(outputs[i].shape(), outputs[i].dtype());
-            outputs_.push_back({pinned, row_bytes_of(pinned)});
-          }
-          const Tensor place = slice(outputs_[i].pinned, 0, 0, rows);
-          require(place.shape() == outputs[i].shape() && place.dtype() == outputs[i].dtype(),
-                  "return rows of the same shape and type for every size");
-          copy_(place, outputs[i]);
+        Packing packing;
+        for (const Staging& input : std::span(inputs_).first(request_inputs()))
+          inputs.push_back(on_device(input, size.rows));
+        if (sizes_.of_sequences()) {
+          const Tensor both = on_device(inputs_.back(), size.rows + size.sequences + 1);
+          packing = {slice(both, 0, size.rows, both.size(0)), slice(both, 0, 0, size.rows)};
         }
+        record_outputs(size, model(replica_.weights, inputs, packing), name);
       },
-      {.name = options.name, .arena = arena_});
+      {.name = name, .arena = arena_});
 }
 
-void BatchSlot::gather(std::span<const RequestPtr> requests, std::int64_t size) const {
+void BatchSlot::record_outputs(BatchSize size, const Tensors& outputs, const std::string& name) {
+  const bool of_sequences = sizes_.of_sequences();
+  const auto require = [&](bool holds, const char* why) {
+    if (holds) return;
+    const std::string given =
+        of_sequences ? fmt::format("{} tokens in {} sequences", size.rows, size.sequences)
+                     : fmt::format("{} rows", size.rows);
+    throw Error(ErrorCode::invalid_argument,
+                fmt::format("{}: the model, given {}, must {}", name, given, why));
+  };
+  const char* const about_rows =
+      of_sequences ? "return a row for each token, or for each sequence, in each output"
+                   : "return that many in each output";
+  require(!outputs.empty() && (programs_.empty() || outputs.size() == outputs_.size()),
+          "return one or more outputs, as many for every size");
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    require(outputs[i].defined() && outputs[i].rank() > 0, about_rows);
+    if (programs_.empty()) {
+      Shape shape = outputs[i].shape();
+      const bool is_pooled = of_sequences && shape[0] != size.rows;
+      shape[0] = is_pooled ? std::ranges::max(sizes_.all(), {}, &BatchSize::sequences).sequences
+                           : size.rows;
+      const Tensor pinned = outputs[i].worker().empty_pinned(shape, outputs[i].dtype());
+      outputs_.push_back({pinned, row_bytes_of(pinned), nullptr, is_pooled});
+    }
+    const Tensor place =
+        slice(outputs_[i].pinned, 0, 0, outputs_[i].rows_for(size.rows, size.sequences));
+    require(outputs[i].size(0) == place.size(0), about_rows);
+    require(place.shape() == outputs[i].shape() && place.dtype() == outputs[i].dtype(),
+            "return rows of the same shape and type for every size");
+    copy_(place, outputs[i]);
+  }
+}
+
+void BatchSlot::gather(std::span<const RequestPtr> requests, BatchSize size) const {
   for (const RequestPtr& request : requests)
-    prefetch_for_reading(request->inputs.data(), inputs_.size() * sizeof(HostArray));
-  for (std::size_t i = 0; i < inputs_.size(); ++i) {
-    const auto& [pinned, row_bytes, data] = inputs_[i];
+    prefetch_for_reading(request->inputs.data(), request_inputs() * sizeof(HostArray));
+  for (std::size_t i = 0; i < request_inputs(); ++i) {
+    const std::size_t row_bytes = inputs_[i].row_bytes;
     if (row_bytes == 0) continue;
-    std::byte* to = data;
+    std::byte *const data = inputs_[i].data, *to = data;
     for (const RequestPtr& request : requests) {
       const std::span<std::byte> from = request->inputs[i].bytes();
       std::memcpy(to, from.data(), from.size());
       to += from.size();
     }
     // The padding repeats the first row, so that it holds no bad index left by an earlier batch.
-    for (; to != data + (size * row_bytes); to += row_bytes) std::memcpy(to, data, row_bytes);
+    for (; to != data + (size.rows * row_bytes); to += row_bytes) std::memcpy(to, data, row_bytes);
   }
+  if (sizes_.of_sequences()) write_packing(requests, size);
 }
 
-void BatchSlot::run(std::int64_t size, const std::function<void()>& while_running) {
+void BatchSlot::write_packing(std::span<const RequestPtr> requests, BatchSize size) const {
+  auto* const positions = reinterpret_cast<std::int32_t*>(inputs_.back().data);
+  std::int32_t* starts = positions + size.rows;
+  std::int32_t end = 0;
+  for (const RequestPtr& request : requests) {
+    *starts++ = end;
+    std::iota(positions + end, positions + end + request->rows, 0);
+    end += static_cast<std::int32_t>(request->rows);
+  }
+  std::fill(positions + end, positions + size.rows, 0);
+  std::fill_n(starts, size.sequences + 1 - std::ssize(requests), end);
+}
+
+void BatchSlot::run(std::size_t size, const std::function<void()>& while_running) {
   const StreamGuard guard(stream_);
   const PrivateFailures only_for_the_clients;
   {
     const std::shared_lock lock(replica_.weights_mutex);
-    programs_.at(size).run();
+    programs_[size].run();
   }
   std::vector<Future<std::span<std::byte>>> futures;
   futures.reserve(outputs_.size());
+  const auto [rows, sequences] = sizes_.all()[size];
   for (const Staging& output : outputs_)
-    futures.push_back(slice(output.pinned, 0, 0, size).host_bytes());
+    futures.push_back(slice(output.pinned, 0, 0, output.rows_for(rows, sequences)).host_bytes());
   // The input buffers may be reused only once they have been read. On one worker, finished outputs
   // imply that. With several workers, the inputs need a wait of their own.
   for (std::size_t i = 0; i < inputs_.size() && replica_.group.size() > 1; ++i)
@@ -163,9 +208,10 @@ void BatchSlot::scatter(std::span<const RequestPtr> requests) const {
   }
 }
 
-std::size_t BatchSlot::output_bytes(std::int64_t rows) const {
+std::size_t BatchSlot::output_bytes(std::int64_t rows, std::int64_t requests) const {
   std::size_t bytes = 0;
-  for (const Staging& output : outputs_) bytes += rows * output.row_bytes;
+  for (const Staging& output : outputs_)
+    bytes += output.rows_for(rows, requests) * output.row_bytes;
   return bytes;
 }
 
@@ -174,7 +220,7 @@ HostArrays BatchSlot::make_outputs(std::int64_t rows) const {
   arrays.reserve(outputs_.size());
   for (const Staging& output : outputs_) {
     Shape shape = output.pinned.shape();
-    shape[0] = rows;
+    shape[0] = output.rows_for(rows, 1);
     arrays.emplace_back(shape, output.pinned.dtype());
   }
   return arrays;
@@ -183,7 +229,7 @@ HostArrays BatchSlot::make_outputs(std::int64_t rows) const {
 void BatchSlot::prefetch_inputs(std::int64_t rows) const {
   for (const Staging& input : inputs_)
     prefetch_for_writing(input.data,
-                         std::min(padded_size(rows) * input.row_bytes, 16 * max_prefetch_bytes));
+                         std::min(sizes_.padded(rows) * input.row_bytes, 16 * max_prefetch_bytes));
 }
 
 void BatchSlot::run_batch(std::span<const RequestPtr> requests,
@@ -193,8 +239,9 @@ void BatchSlot::run_batch(std::span<const RequestPtr> requests,
   for (const RequestPtr& request : requests) rows += request->rows;
   std::optional<Error> failure;
   try {
-    gather(requests, padded_size(rows));
-    run(padded_size(rows), [&] {
+    const std::size_t size = sizes_.fitting(rows, std::ssize(requests));
+    gather(requests, sizes_.all()[size]);
+    run(size, [&] {
       while_running();
       prefetch_outputs(requests);
     });

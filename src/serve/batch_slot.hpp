@@ -3,12 +3,12 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <span>
 
 #include <troupe/program.hpp>
 #include <troupe/stream.hpp>
 
+#include "serve/batch_sizes.hpp"
 #include "serve/model_replica.hpp"
 #include "serve/request.hpp"
 
@@ -19,15 +19,11 @@ namespace troupe::detail {
 class BatchSlot {
  public:
   /// Records the programs, and runs each once. `number` counts the replica's slots from 0, and
-  /// selects the side stream.
+  /// selects the side stream. The sizes must outlive it. A model of rows gets an empty `Packing`.
   BatchSlot(ModelReplica& replica, int number, const std::vector<ServerInput>& inputs,
-            const Server::Model& model, const ServerOptions& options);
+            const Server::SequenceModel& model, const BatchSizes& sizes, const std::string& name);
 
-  /// The size at which a batch of `rows` runs: the next power of two, or `max_batch` if that is
-  /// less.
-  std::int64_t padded_size(std::int64_t rows) const { return programs_.lower_bound(rows)->first; }
-
-  std::size_t output_bytes(std::int64_t rows) const;
+  std::size_t output_bytes(std::int64_t rows, std::int64_t requests) const;
   /// Allocates the host arrays for the outputs of one request. Any thread may call this.
   HostArrays make_outputs(std::int64_t rows) const;
 
@@ -45,18 +41,32 @@ class BatchSlot {
     Tensor pinned;
     std::size_t row_bytes;
     std::byte* data = nullptr;
+    /// An output with a row for each sequence, not for each token.
+    bool is_pooled = false;
+
+    std::int64_t rows_for(std::int64_t rows, std::int64_t sequences) const {
+      return is_pooled ? sequences : rows;
+    }
   };
 
-  Program record_size(std::int64_t rows, const Server::Model& model, const ServerOptions& options);
-  void gather(std::span<const RequestPtr> requests, std::int64_t size) const;
-  void run(std::int64_t size, const std::function<void()>& while_running);
+  std::size_t request_inputs() const { return inputs_.size() - (sizes_.of_sequences() ? 1 : 0); }
+  Staging make_input(const Shape& shape, DType type) const;
+  Program record_size(BatchSize size, const Server::SequenceModel& model, const std::string& name);
+  void record_outputs(BatchSize size, const Tensors& outputs, const std::string& name);
+  void gather(std::span<const RequestPtr> requests, BatchSize size) const;
+  void write_packing(std::span<const RequestPtr> requests, BatchSize size) const;
+  /// `size` is a position among the sizes.
+  void run(std::size_t size, const std::function<void()>& while_running);
   void scatter(std::span<const RequestPtr> requests) const;
 
   ModelReplica& replica_;
+  const BatchSizes& sizes_;
   Stream stream_;
   Arena arena_;
+  /// For sequences, one more input follows the model's: a size's positions, and then its starts.
   std::vector<Staging> inputs_, outputs_;
-  std::map<std::int64_t, Program> programs_;
+  /// By size.
+  std::vector<Program> programs_;
 };
 
 }  // namespace troupe::detail

@@ -21,8 +21,8 @@ void Batcher::run_batches(BatchThread& thread) {
     std::optional<ServerClock::time_point> linger_end;
     const auto on_device_done = [&] {
       if (!std::exchange(on_device, false)) return;
-      linger_end = finish_batch(
-          {thread.placement, batch.size(), rows, thread.slot.output_bytes(rows), start});
+      linger_end = finish_batch({thread.placement, batch.size(), rows,
+                                 thread.slot.output_bytes(rows, std::ssize(batch)), start});
     };
     const auto live = std::ranges::partition(
         batch, [start](const RequestPtr& request) { return request->is_aborted(start); });

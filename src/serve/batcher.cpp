@@ -21,13 +21,15 @@ constexpr int slots_per_replica = 4;
 }  // namespace
 
 Batcher::Batcher(std::deque<ModelReplica>& replicas, const std::vector<ServerInput>& inputs,
-                 const Server::Model& model, const ServerOptions& options)
+                 const Server::SequenceModel& model, bool of_sequences,
+                 const ServerOptions& options)
     : options_(options),
+      sizes_(options, of_sequences),
       spins_(replicas[0].group.workers()[0].backend() == Backend::cuda),
       replicas_(replicas),
       policy_({.replicas = static_cast<int>(replicas.size()),
                .slots_per_replica = slots_per_replica,
-               .max_batch = options.max_batch,
+               .max_batch = max_rows_,
                .queue_rows = options.queue_rows,
                .delay = options.delay,
                .allow_lingering = spins_}),
@@ -36,13 +38,12 @@ Batcher::Batcher(std::deque<ModelReplica>& replicas, const std::vector<ServerInp
   for (int replica = 0; replica < std::ssize(replicas); ++replica) {
     for (int i = 0; i < slots_per_replica; ++i) {
       const BatchPolicy::Placement placement{replica, (replica * slots_per_replica) + i};
-      std::unique_ptr<BatchThread> thread(
-          new BatchThread{placement, BatchSlot(replicas[replica], i, inputs, model, options)});
+      std::unique_ptr<BatchThread> thread(new BatchThread{
+          placement, BatchSlot(replicas[replica], i, inputs, model, sizes_, options.name)});
       threads_.push_back(std::move(thread));
     }
   }
-  for (std::int64_t rows = 0; rows < options.max_batch;)
-    stats_.batches[rows = threads_[0]->slot.padded_size(rows + 1)] = 0;
+  for (const BatchSize size : sizes_.all()) stats_.batches[size.rows] = 0;
   try {
     for (const auto& thread : threads_)
       thread->handle = start_thread<std::thread>(options.name,
@@ -110,12 +111,14 @@ void Batcher::wait_for_room(std::unique_lock<std::mutex>& lock, const Request& r
     close_inbox();
     if (closed_) throw Error(ErrorCode::stopped, options_.name + ": it has been stopped");
     if (const std::optional<Error> error = all_failed_error()) throw Error(*error);
-    if (queue_.rows() == 0 || queue_.rows() + request.rows <= options_.queue_rows) return;
+    const std::int64_t more = sizes_.of_sequences() ? 1 : request.rows;
+    if (queue_length() == 0 || queue_length() + more <= options_.queue_rows) return;
     if (options_.when_full == WhenFull::refuse) {
       ++stats_.refused;
       lock.unlock();
-      throw Error(ErrorCode::overloaded, fmt::format("{}: its queue of {} rows is full",
-                                                     options_.name, options_.queue_rows));
+      throw Error(ErrorCode::overloaded,
+                  fmt::format("{}: its queue of {} {} is full", options_.name, options_.queue_rows,
+                              sizes_.of_sequences() ? "requests" : "rows"));
     }
     if (request.is_aborted(ServerClock::now())) return;
     queue_has_room_.wait_for(lock, request.is_abortable() ? 1ms : 100ms);
@@ -123,7 +126,7 @@ void Batcher::wait_for_room(std::unique_lock<std::mutex>& lock, const Request& r
 }
 
 bool Batcher::may_use_inbox(const Request& request) const {
-  return request.rows == 1 && !request.is_abortable() &&
+  return request.rows == 1 && !sizes_.of_sequences() && !request.is_abortable() &&
          std::ranges::none_of(
              replicas_, [](const ModelReplica& replica) { return replica.failure().has_value(); });
 }
@@ -156,6 +159,13 @@ void Batcher::close_inbox() {
   outstanding_ += arrived;
 }
 
+BatchPolicy::QueueState Batcher::queue_state() const {
+  // Short sequences fill a batch by their number.
+  const std::int64_t by_number =
+      sizes_.of_sequences() ? queue_.requests() * max_rows_ / options_.max_batch : 0;
+  return {std::max(queue_.rows(), by_number), stats_.accepted, closed_};
+}
+
 void Batcher::dispatch() {
   const auto now = [] { return ServerClock::now(); };
   const auto oldest = [this] { return queue_.oldest(); };
@@ -163,11 +173,11 @@ void Batcher::dispatch() {
     if (check_failure(next->replica)) continue;
     BatchThread& thread = *threads_[next->slot];
     const bool may_be_aborted = queue_.any_abortable();
-    thread.rows = queue_.take(options_.max_batch, thread.batch);
+    thread.rows = queue_.take(max_rows_, thread.batch, options_.max_batch);
     if (may_be_aborted) note_batches_ahead(thread);
     thread.is_running = true;
     policy_.start_batch(next->replica, thread.rows);
-    ++stats_.batches[thread.slot.padded_size(thread.rows)];
+    ++stats_.batches[sizes_.padded(thread.rows)];
     stats_.batched_rows += thread.rows;
     // This comes first, so that a thread that sees its lingering end also sees its new batch.
     thread.has_batch = true;
@@ -238,7 +248,7 @@ ServerStats Batcher::stats() {
   close_inbox();
   all_failed_error();  // This brings `failures_` up to date.
   ServerStats stats = stats_;
-  stats.queued_rows = queue_.rows();
+  stats.queued_rows = queue_length();
   stats.p50_seconds = latencies_.quantile(0.5);
   stats.p90_seconds = latencies_.quantile(0.9);
   stats.p99_seconds = latencies_.quantile(0.99);

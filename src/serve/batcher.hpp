@@ -23,7 +23,7 @@ namespace troupe::detail {
 class Batcher {
  public:
   Batcher(std::deque<ModelReplica>& replicas, const std::vector<ServerInput>& inputs,
-          const Server::Model& model, const ServerOptions& options);
+          const Server::SequenceModel& model, bool of_sequences, const ServerOptions& options);
   Batcher(const Batcher&) = delete;
   Batcher& operator=(const Batcher&) = delete;
   ~Batcher();
@@ -81,7 +81,11 @@ class Batcher {
   /// Returns, with the inbox closed, once the queue has room for the request or the request is
   /// aborted. It throws if the request cannot be accepted.
   void wait_for_room(std::unique_lock<std::mutex>& lock, const Request& request);
-  BatchPolicy::QueueState queue_state() const { return {queue_.rows(), stats_.accepted, closed_}; }
+  BatchPolicy::QueueState queue_state() const;
+  /// What counts against `queue_rows`.
+  std::int64_t queue_length() const {
+    return sizes_.of_sequences() ? queue_.requests() : queue_.rows();
+  }
   /// For a batch that is being dispatched: finds the batches that it may have to wait for.
   void note_batches_ahead(BatchThread& thread);
   /// The batch in this slot has finished, so none waits for it any longer.
@@ -115,6 +119,9 @@ class Batcher {
   Error abort_error(const Request& request) const;
 
   const ServerOptions& options_;
+  const BatchSizes sizes_;
+  /// In a batch. A token is a row.
+  const std::int64_t max_rows_ = sizes_.all()[0].rows;
   /// On CUDA, threads spin for a moment before they sleep, and replicas may linger.
   const bool spins_;
   const std::deque<ModelReplica>& replicas_;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <limits>
 #include <map>
 
 #include "serve/request.hpp"
@@ -13,10 +14,12 @@ namespace troupe::detail {
 class RequestQueue {
  public:
   std::int64_t rows() const { return rows_; }
+  std::int64_t requests() const { return requests_; }
   bool any_abortable() const { return abortable_ != 0; }
 
   void push(RequestPtr request) {
     rows_ += request->rows;
+    ++requests_;
     abortable_ += request->is_abortable() ? 1 : 0;
     urgent_ += request->is_urgent ? 1 : 0;
     by_priority_[request->options.priority].push_back(std::move(request));
@@ -33,13 +36,15 @@ class RequestQueue {
     return oldest;
   }
 
-  /// Moves whole requests from the front to `taken`, up to `max_rows` rows in all, and returns the
-  /// number of rows moved.
-  std::int64_t take(std::int64_t max_rows, Requests& taken) {
+  /// Moves whole requests from the front to `taken`, up to both limits, and returns the number of
+  /// rows moved. None passes one that does not fit, so a long one is never starved.
+  std::int64_t take(std::int64_t max_rows, Requests& taken,
+                    std::int64_t max_requests = std::numeric_limits<std::int64_t>::max()) {
     const std::int64_t before = rows_;
     for (auto level = by_priority_.begin(); level != by_priority_.end();) {
       for (std::deque<RequestPtr>& queue = level->second; !queue.empty(); queue.pop_front()) {
-        if (before - rows_ + queue.front()->rows > max_rows) return before - rows_;
+        if (max_requests-- == 0 || before - rows_ + queue.front()->rows > max_rows)
+          return before - rows_;
         move_out(queue.front(), taken);
       }
       // The default priority keeps its empty deque, so that it is not allocated for each batch.
@@ -64,13 +69,14 @@ class RequestQueue {
  private:
   void move_out(RequestPtr& request, Requests& taken) {
     rows_ -= request->rows;
+    --requests_;
     abortable_ -= request->is_abortable() ? 1 : 0;
     urgent_ -= request->is_urgent ? 1 : 0;
     taken.push_back(std::move(request));
   }
 
   std::map<int, std::deque<RequestPtr>, std::greater<>> by_priority_;
-  std::int64_t rows_ = 0;
+  std::int64_t rows_ = 0, requests_ = 0;
   std::size_t abortable_ = 0;
   std::size_t urgent_ = 0;
 };

@@ -14,8 +14,8 @@ namespace troupe {
 class Server::State {
  public:
   State(const std::vector<Group>& replicas, std::vector<ServerInput> inputs, const Tensors& weights,
-        const Model& model, ServerOptions options)
-      : options_(std::move(options)), inputs_(std::move(inputs)) {
+        const SequenceModel& model, bool of_sequences, ServerOptions options)
+      : options_(std::move(options)), inputs_(std::move(inputs)), of_sequences_(of_sequences) {
     require(!replicas.empty(), "there are no replicas");
     require(!inputs_.empty(), "the model needs at least one input");
     for (const ServerInput& input : inputs_) {
@@ -27,6 +27,11 @@ class Server::State {
     require(model != nullptr, "the model is empty");
     require(options_.max_batch > 0 && options_.queue_rows > 0,
             "max_batch and queue_rows must be at least 1");
+    require(
+        !of_sequences || (options_.max_length > 0 && options_.max_length <= options_.max_tokens),
+        "max_length is {}; use 1 to max_tokens, {}", options_.max_length, options_.max_tokens);
+    require(!of_sequences || options_.max_tokens <= most_tokens, "max_tokens is {}; use at most {}",
+            options_.max_tokens, most_tokens);
     require(options_.delay.count() >= 0 && options_.delay < std::chrono::hours(24),
             "the delay must be from 0 to a day");
     if (options_.weight_ranks.empty()) options_.weight_ranks.resize(weights.size());
@@ -42,7 +47,7 @@ class Server::State {
       replicas_.emplace_back(group).weights =
           detail::copy_weights_to(weights, group, options_.weight_ranks);
     }
-    batcher = std::make_unique<detail::Batcher>(replicas_, inputs_, model, options_);
+    batcher = std::make_unique<detail::Batcher>(replicas_, inputs_, model, of_sequences, options_);
   }
 
   Future<HostArrays> submit(HostArrays inputs, const RequestOptions& options) const {
@@ -60,8 +65,9 @@ class Server::State {
               to_string(inputs[i].dtype()), to_string(inputs[i].shape()), rows,
               to_string(inputs_[i].dtype), to_string(wanted));
     }
-    require(rows > 0 && rows <= options_.max_batch,
-            "the request has {} rows; use 1 to max_batch, {}", rows, options_.max_batch);
+    const std::int64_t most = of_sequences_ ? options_.max_length : options_.max_batch;
+    require(rows > 0 && rows <= most, "the request has {} {}, {}", rows,
+            of_sequences_ ? "tokens; use 1 to max_length" : "rows; use 1 to max_batch", most);
     Promise<HostArrays> promise(replicas_[0].group.workers()[0]);
     Future<HostArrays> future = promise.future();
     // The timer that ends a delay may be a few milliseconds late.
@@ -90,6 +96,9 @@ class Server::State {
   }
 
  private:
+  /// As for `attention`.
+  static constexpr std::int64_t most_tokens = std::int64_t{1} << 29;
+
   template <class... Arguments>
   void require(bool holds, fmt::format_string<Arguments...> why, Arguments&&... arguments) const {
     if (holds) return;
@@ -99,6 +108,7 @@ class Server::State {
 
   ServerOptions options_;
   std::vector<ServerInput> inputs_;
+  bool of_sequences_;
   std::deque<detail::ModelReplica> replicas_;
   std::mutex swap_mutex_;
 
@@ -107,9 +117,16 @@ class Server::State {
 };
 
 Server::Server(const std::vector<Group>& replicas, std::vector<ServerInput> inputs,
-               const Tensors& weights, const Model& model, ServerOptions options)
+               const Tensors& weights, const Model& model, ServerOptions options) {
+  const SequenceModel of_rows = [&](const Tensors& own, const Tensors& batch,
+                                    const Packing& /*packing*/) { return model(own, batch); };
+  state_ = std::make_unique<State>(replicas, std::move(inputs), weights, model ? of_rows : nullptr,
+                                   /*of_sequences=*/false, std::move(options));
+}
+Server::Server(const SequenceModel& model, const std::vector<Group>& replicas,
+               std::vector<ServerInput> inputs, const Tensors& weights, ServerOptions options)
     : state_(std::make_unique<State>(replicas, std::move(inputs), weights, model,
-                                     std::move(options))) {}
+                                     /*of_sequences=*/true, std::move(options))) {}
 Server::Server(Server&& other) noexcept = default;
 Server& Server::operator=(Server&& other) noexcept {
   Server taken(std::move(other));
