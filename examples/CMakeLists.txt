@@ -5,7 +5,7 @@ troupe_require(CLI11_INCLUDE_DIR libcli11-dev)
 
 # The tests and the benchmarks use these too.
 add_library(example_support STATIC idx.cpp dataset.cpp flags.cpp mlp.cpp
-  corpus.cpp gpt.cpp gpt_settings.cpp gpt_weights.cpp)
+  corpus.cpp encoder.cpp gpt.cpp gpt_settings.cpp gpt_weights.cpp)
 troupe_target_options(example_support)
 troupe_compile_by_folder(example_support)
 target_include_directories(example_support PUBLIC . ${PROJECT_SOURCE_DIR}/include)
@@ -25,6 +25,7 @@ troupe_example(train_mlp.cpp)
 troupe_example(train_by_hand.cpp)
 troupe_example(pipeline.cpp)
 troupe_example(serve.cpp)
+troupe_example(embed.cpp)
 troupe_example(speech_frames.cpp)
 if(TROUPE_HAS_CUDA)
   troupe_example(custom_kernel.cu CUDA::cublas)

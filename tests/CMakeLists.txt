@@ -56,6 +56,8 @@ troupe_test(interchange ${with_python} ml_dtypes,numpy,safetensors
   ${here}/io/interchange.py $<TARGET_FILE:copy_file>)
 troupe_test(pretrained ${with_python} huggingface_hub,numpy,safetensors
   ${here}/examples/pretrained.py ${PROJECT_BINARY_DIR})
+troupe_test(embeddings ${with_python} huggingface_hub,numpy,safetensors
+  ${here}/examples/embeddings.py ${PROJECT_BINARY_DIR})
 troupe_test(differentiated_ops bash ${here}/scripts/differentiated_ops.sh)
 troupe_test(layers bash ${here}/scripts/layers.sh)
 if(TROUPE_BENCH)
