@@ -31,7 +31,7 @@ inline void report_latencies(const std::string& workload, const std::string& pee
 /// Each client has a thread, and calls `ask` with its number again as soon as that returns. The
 /// first round is a warm-up.
 inline void measure_clients(const std::string& workload, const std::string& peer, int clients,
-                            const std::function<void(int)>& ask) {
+                            const std::function<void(int)>& ask, const char* unit = "rows/s") {
   constexpr int rounds = 6;
   constexpr std::chrono::duration<double> length(0.15);
   std::vector latencies(rounds, std::vector<std::vector<double>>(clients));
@@ -64,7 +64,7 @@ inline void measure_clients(const std::string& workload, const std::string& peer
     rates.add(static_cast<double>(joined.size()) /
               std::chrono::duration<double>(starts[round + 1] - starts[round]).count());
   }
-  report(workload, peer, "rows/s", rates);
+  report(workload, peer, unit, rates);
   report_latencies(workload, peer, all);
 }
 

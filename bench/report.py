@@ -26,13 +26,15 @@ ON_GPU = [
     "attention",
     "libraries",
     "parallel",
+    "layouts",
     "between",
     "serving",
+    "encoder",
 ]
 ANYWHERE = ["idle", "soak", "scaling"]
 WITH_TORCH = ["small_ops", "train", "kernels"]
-# Their peers read what the C++ program has printed, and check its results too.
-CHECKED_BY_TORCH = ["gpt", "ops", "attention"]
+# These have peers of their own, which can read what the C++ program has printed.
+WITH_OWN_PEER = ["gpt", "ops", "attention", "encoder"]
 Row = dict[str, Any]
 
 
@@ -47,12 +49,14 @@ def find_gpus() -> list[str]:
 
 
 def commands(program: Path, gpu_count: int) -> list[list[str]]:
-    """On one card, `between` runs on stand-in GPUs, without the checks that would slow it."""
-    if program.name != "between" or gpu_count > 1:
+    """On one card, some run on stand-in GPUs, without the checks that would slow them."""
+    if program.name not in ("between", "layouts") or gpu_count > 1:
         return [[str(program)]]
     script = Path(__file__).resolve().parents[1] / "scripts" / "stand_in.sh"
-    start = ["env", "TROUPE_STAND_IN_STRICT=0", "TROUPE_STAND_IN_BRANCHES=1", str(script)]
-    return [[*start, str(count), str(program)] for count in (2, 4, 8)]
+    start = ["env", "TROUPE_STAND_IN_STRICT=0"]
+    if program.name == "layouts":
+        return [[str(program)], *([*start, str(script), n, str(program)] for n in "24")]
+    return [[*start, "TROUPE_STAND_IN_BRANCHES=1", str(script), n, str(program)] for n in "248"]
 
 
 def measure(command: list[str], failed: list[str], cases: list[str]) -> list[Row]:
@@ -108,7 +112,7 @@ def main() -> None:
         libtorch = options.programs.resolve() / f"{name}_libtorch"
         if libtorch.exists() and not options.no_torch:
             rows += measure([str(libtorch)], failed, cases)
-        if name in WITH_TORCH + CHECKED_BY_TORCH and not options.no_torch:
+        if name in WITH_TORCH + WITH_OWN_PEER and not options.no_torch:
             peer = Path(__file__).with_name(f"torch_{'peer' if name in WITH_TORCH else name}.py")
             has_torch = importlib.util.find_spec("torch") is not None
             theirs = (

@@ -1,17 +1,14 @@
 // The serving workload on troupe's server, beside hand-written graphs that do not batch.
-#include <atomic>
 #include <deque>
 
-#include "clients.hpp"
+#include "load.hpp"
 #include "raw_product.hpp"
 
 namespace {
 
 using namespace troupe;
 using bench::check;
-using bench::Clock;
 using Row = std::vector<BFloat16>;
-using Seconds = std::chrono::duration<double>;
 
 constexpr auto widths = bench::served_widths;
 constexpr int layers = bench::served_layers;
@@ -100,55 +97,6 @@ void measure_raw(const std::vector<Layer>& network, const Row& request,
   bench::report("serve 8 x 128", "raw graph of 256", "rows/s", rates);
 }
 
-// Eight threads keep 128 requests outstanding each.
-void measure_saturated(const Server& server, const std::vector<HostArray>& requests) {
-  bench::Samples rates;
-  for (int round = 0; round < 5; ++round) {
-    const std::uint64_t before = server.stats().succeeded;
-    const double seconds = bench::seconds_of([&] {
-      std::vector<std::jthread> threads(8);
-      for (std::jthread& thread : threads) {
-        thread = std::jthread(
-            [&, request = requests[&thread - threads.data()], end = Clock::now() + Seconds(0.15)] {
-              std::deque<Future<HostArrays>> open;
-              do {
-                while (open.size() < 128 && Clock::now() < end)
-                  open.push_back(server.submit({request}));
-                std::move(open.front()).get();
-                open.pop_front();
-              } while (!open.empty());
-            });
-      }
-    });
-    rates.add(static_cast<double>(server.stats().succeeded - before) / seconds);
-  }
-  bench::report("serve 8 x 128", "troupe", "rows/s", rates);
-}
-
-// Requests come on a clock, whatever the answers do, and latency counts from when each was due.
-void measure_arrivals(const Server& server, const HostArray& request, int rate) {
-  std::vector<std::vector<double>> rounds(3);
-  for (std::vector<double>& latencies : rounds) {
-    const Clock::time_point start = Clock::now();
-    const auto due = [&](std::size_t i) { return start + Seconds(static_cast<double>(i) / rate); };
-    std::vector<Future<HostArrays>> answers(rate / 5);
-    std::atomic<std::size_t> sent = 0;
-    const std::jthread sender([&] {
-      for (; sent < answers.size(); ++sent) {
-        while (Clock::now() < due(sent)) {
-        }
-        answers[sent] = server.submit({request});
-      }
-    });
-    for (std::size_t i = 0; i < answers.size(); ++i) {
-      while (sent <= i) std::this_thread::yield();
-      std::move(answers[i]).get();
-      latencies.push_back(Seconds(Clock::now() - due(i)).count());
-    }
-  }
-  bench::report_latencies("serve at " + std::to_string(rate) + "/s", "troupe", rounds);
-}
-
 void measure() {
   const Runtime runtime({.workers = 1, .backend = Backend::cuda, .tune_products = true});
   const Worker worker = runtime.worker(0);
@@ -180,8 +128,9 @@ void measure() {
   for (const int count : {1, 12, bench::most_clients})
     bench::measure_clients("serve " + std::to_string(count), "troupe", count,
                            [&](int client) { server.submit({requests[client]}).get(); });
-  measure_saturated(server, requests);
-  for (const int rate : {10'000, 50'000, 150'000}) measure_arrivals(server, requests[0], rate);
+  bench::measure_saturated("serve 8 x 128", "rows/s", server, requests, 128);
+  for (const int rate : {10'000, 50'000, 150'000})
+    bench::measure_arrivals("serve", server, {requests[0]}, rate);
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 // Memory must stay flat, and the time for an op level, however long a runtime is driven too hard.
+#include <deque>
 #include <fstream>
+#include <random>
 #include <thread>
 
 #include <unistd.h>
@@ -75,6 +77,28 @@ void measure_overload(const Worker& worker) {
   }
 }
 
+// Each request has a random length, and its answer is the mean of its one value.
+void measure_sequences(const Worker& worker) {
+  const auto model = [](const Tensors& /*weights*/, const Tensors& inputs, const Packing& packing) {
+    return Tensors{pool_sequences(inputs[0], packing.starts)};
+  };
+  const Server server({worker}, {{.dtype = DType::f64}}, {}, model, {.max_length = 128});
+  std::mt19937 random(1);
+  std::deque<Future<HostArrays>> open;
+  int sent = 0, answered = 0;
+  for (const auto& [when, end] :
+       {std::pair{"100,000 requests", 100'000}, {"1M requests", 1'000'000}}) {
+    for (; answered < end; ++answered, open.pop_front()) {
+      for (; sent < answered + 512; ++sent) {
+        const std::vector<double> values(1 + (random() % 128), sent);
+        open.push_back(server.submit({HostArray(values, {std::ssize(values)})}));
+      }
+      bench::require(open.front().get()[0].values<double>()[0] == answered, "a sequence's answer");
+    }
+    report_memory("sequences", when);
+  }
+}
+
 }  // namespace
 
 int main() {
@@ -82,5 +106,6 @@ int main() {
     const Runtime runtime({.workers = 1});
     measure_ops(runtime.worker(0));
     measure_overload(runtime.worker(0));
+    measure_sequences(runtime.worker(0));
   });
 }

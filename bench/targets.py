@@ -102,12 +102,30 @@ def targets(results: Results) -> Iterator[Target]:
     yield between("serve 64", "troupe", "libtorch", at_least=5)
     yield between("serve 64 p99", "troupe", "libtorch", at_most=0.25)
     yield between("serve 8 x 128", "troupe", "raw graph of 256", at_least=0.3)
+    for batcher in ("batcher, sleeping", "batcher, yielding"):
+        yield between("serve 64", "troupe", batcher, at_least=1)
+        yield between("serve 64 p99", "troupe", batcher, at_most=1)
+    yield between("encoder 512", "troupe", "torch compiled graph", at_least=0.9)
+    yield between("encoder 64", "troupe", "torch compiled graph", at_least=0.7)
+    yield between("encoder 1 p50", "troupe", "torch graph", at_most=0.9)
+    yield between("encoder 1 p50", "troupe", "torch compiled graph")
+    yield between("encoder start", "troupe", "limit", at_most=1)
+    yield between("sequences memory", "1M requests", "100,000 requests", at_most=1.05)
     for later in ("10M ops", "5,000 threads"):
         yield between("soak", later, "1M ops", at_most=1.25)
         yield between("soak memory", later, "1M ops", at_most=1.05)
     yield between("overload memory", "3 s", "1 s", at_most=1.05)
     for workload, peer in results:
-        if peer == "data-parallel":
+        if peer in ("replicas", "sharded replicas"):
+            yield between(workload, "independent", peer, at_least=0.9)
+        elif peer == "slowest stage":
+            yield between(workload, peer, "troupe recorded", at_least=0.85)
+        elif peer == "op by op":
+            yield between(workload, peer, "troupe recorded", at_least=2)
+        elif peer == "sharded":
+            is_all = "gradients" in workload
+            yield between(workload, peer, "whole", at_most=None if is_all else 0.27)
+        elif peer == "data-parallel":
             yield between(workload, "independent", peer, at_least=0.85)
         elif peer == "ten times":
             yield between(workload, peer, "once", at_most=15)
