@@ -1,6 +1,7 @@
 // What the manual's snippets take as given.
 #pragma once
 
+#include <filesystem>
 #include <fstream>
 #include <iostream>
 
