@@ -70,10 +70,12 @@ void measure_replicas(const Runtime& runtime, const std::string& workload) {
     bench::compare(workload, {{"independent", repeated(runtime, steps, step)}}, rounds, steps,
                    "us a step");
   }
-  for (const bool sharded : {false, true}) {
-    const std::string peer = sharded ? "sharded replicas" : "replicas";
-    DataParallel trainer = make_trainer(runtime.world(), shape,
-                                        [&](auto& options) { options.shard_optimizer = sharded; });
+  for (const std::string peer :
+       {"replicas", "sharded replicas", "replicas, 1 bucket", "sharded, 1 bucket"}) {
+    DataParallel trainer = make_trainer(runtime.world(), shape, [&](auto& options) {
+      options.shard_optimizer = peer.starts_with("sharded");
+      if (peer.ends_with("bucket")) options.bucket_bytes = std::size_t{1} << 30;
+    });
     require_same_loss(third_loss(trainer, batch), wanted, peer);
     bench::compare(workload, {{peer, repeated(runtime, steps, [&] { trainer.step(batch, rate); })}},
                    rounds, steps, "us a step");
@@ -128,7 +130,8 @@ std::vector<Program> lone_stages(const Runtime& runtime, const GptShape& shape,
   return programs;
 }
 
-// The ideal is the slowest stage's time for one micro-batch, while all work apart, m + s - 1 times.
+// The ideal is the slowest stage's time for one micro-batch, m + s - 1 times. A share is faster
+// while the others are idle, since it then has the card's cache, memory and power to itself.
 void measure_large_stages(const Runtime& runtime, const std::string& workload) {
   constexpr int micro_batches = 16, steps = 2;
   const GptShape shape = example::gpt2_shape;
@@ -141,14 +144,24 @@ void measure_large_stages(const Runtime& runtime, const std::string& workload) {
   });
   require_same_loss(third_loss(staged, batch), third_loss(alone, batch), workload);
   const std::vector<Program> apart = lone_stages(runtime, shape, slice(batch[0][0], 0, 0, 2));
-  const auto round = [&] {
+  constexpr int turns = steps * (micro_batches + stages - 1);
+  const auto all_at_once = [&] {
     for (const Program& program : apart) program.run();
+    runtime.synchronize();
   };
-  bench::compare(
-      workload,
-      {{"troupe recorded", repeated(runtime, steps, [&] { staged.step(batch, rate); })},
-       {"slowest stage", repeated(runtime, steps * (micro_batches + stages - 1), round)}},
-      /*rounds=*/7, steps, "us a step");
+  std::function<void()> slowest;
+  double longest = 0;
+  for (const Program& program : apart) {
+    const auto ideal = repeated(runtime, turns, [&] { program.run(); });
+    ideal();
+    const double seconds = bench::seconds_of(ideal);
+    if (seconds > longest) std::tie(slowest, longest) = std::tie(ideal, seconds);
+  }
+  bench::compare(workload,
+                 {{"troupe recorded", repeated(runtime, steps, [&] { staged.step(batch, rate); })},
+                  {"ideal, others busy", repeated(runtime, turns, all_at_once)},
+                  {"ideal, others idle", slowest}},
+                 /*rounds=*/7, steps, "us a step");
 }
 
 void measure_small_stages(const Runtime& runtime, const std::string& workload) {

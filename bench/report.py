@@ -55,6 +55,8 @@ def commands(program: Path, gpu_count: int) -> list[list[str]]:
     script = Path(__file__).resolve().parents[1] / "scripts" / "stand_in.sh"
     start = ["env", "TROUPE_STAND_IN_STRICT=0"]
     if program.name == "layouts":
+        # Its gradients are large. Four ranks' kernels of this size still fit on the card together.
+        start.append("NCCL_MAX_CTAS=24")
         return [[str(program)], *([*start, str(script), n, str(program)] for n in "24")]
     return [[*start, "TROUPE_STAND_IN_BRANCHES=1", str(script), n, str(program)] for n in "248"]
 

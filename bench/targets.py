@@ -116,9 +116,9 @@ def targets(results: Results) -> Iterator[Target]:
         yield between("soak memory", later, "1M ops", at_most=1.05)
     yield between("overload memory", "3 s", "1 s", at_most=1.05)
     for workload, peer in results:
-        if peer in ("replicas", "sharded replicas"):
+        if peer.endswith(("replicas", "1 bucket")):
             yield between(workload, "independent", peer, at_least=0.9)
-        elif peer == "slowest stage":
+        elif peer.startswith("ideal, "):
             yield between(workload, peer, "troupe recorded", at_least=0.85)
         elif peer == "op by op":
             yield between(workload, peer, "troupe recorded", at_least=2)

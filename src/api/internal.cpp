@@ -76,6 +76,10 @@ void peek(const Tensor& scalar, std::function<void(std::int64_t)> use) {
   });
 }
 
+bool has_cores_to_spare(const Worker& worker) {
+  return Handles::of(worker)->shared.spin().cores_to_spare;
+}
+
 bool is_in_forked_child(const Worker& worker) { return Handles::of(worker)->fork_mark.in_child(); }
 
 }  // namespace troupe::detail

@@ -57,6 +57,9 @@ std::shared_ptr<Signal> download_all(const std::vector<std::pair<Tensor, void*>>
 /// seeing the failure.
 void peek(const Tensor& scalar, std::function<void(std::int64_t)> use);
 
+/// The machine has enough for its runtime's threads to spin.
+bool has_cores_to_spare(const Worker& worker);
+
 /// The worker's runtime was made before a `fork`, and this is the child. No thread from then exists
 /// here, so whatever would wait for one must be leaked.
 bool is_in_forked_child(const Worker& worker);

@@ -7,11 +7,11 @@ namespace troupe::detail {
 
 namespace {
 
-// With more rows than this, two groups of clients do better than one: the batch of one group is
-// copied and answered while that of the other is computed.
-constexpr std::int64_t max_linger_rows = 32;
+// With more rows or sequences than this, two groups of clients do better than one: the batch of one
+// group is copied and answered while that of the other is computed.
+constexpr std::int64_t max_linger_length = 128;
 // Clients can submit again soon only if their outputs are quick to copy.
-constexpr std::size_t max_linger_output_bytes = 128 << 10;
+constexpr std::size_t max_linger_output_bytes = 256 << 10;
 constexpr std::chrono::microseconds max_linger_time{100};
 constexpr int max_backoff_batches = 64;
 
@@ -22,17 +22,18 @@ BatchPolicy::BatchPolicy(const Config& config) : config_(config), replicas_(conf
     release_slot({slot / config.slots_per_replica, slot});
 }
 
-std::int64_t BatchPolicy::rows_until_start(const ReplicaState& state, std::int64_t queued_rows,
-                                           std::int64_t awaited) const {
+std::int64_t BatchPolicy::arrivals_until_start(const ReplicaState& state, std::int64_t queued_rows,
+                                               std::int64_t awaited) const {
   // An idle replica takes any batch. A second batch overlaps its transfers with the first one's
   // computation, which pays only if it is more than half full. Any further batch must be full.
   const std::int64_t min_batch = state.running_batches == 0   ? 1
                                  : state.running_batches == 1 ? (config_.max_batch / 2) + 1
                                                               : config_.max_batch;
-  // Lingering raises the number of rows needed, but never beyond a full batch.
-  const std::int64_t needed =
-      std::min(std::max(min_batch, queued_rows + awaited), config_.max_batch);
-  return std::max<std::int64_t>(needed - queued_rows, 0);
+  const auto to_reach = [&, each = config_.sequence_rows.value_or(1)](std::int64_t rows) {
+    return (std::max<std::int64_t>(rows - queued_rows, 0) + each - 1) / each;
+  };
+  // Lingering raises the number needed, but never beyond a full batch.
+  return std::min(std::max(to_reach(min_batch), awaited), to_reach(config_.max_batch));
 }
 
 std::int64_t BatchPolicy::awaited_requests(const ReplicaState& state, std::uint64_t accepted) {
@@ -54,12 +55,12 @@ std::int64_t BatchPolicy::lock_free_allowance(const QueueState& queue) const {
   // Each arrival needs attention if it must be refused, may have to start the timer for the delay,
   // or may find that the last replica has failed.
   if (queue.closed || has_delay()) return 0;
-  std::int64_t allowance = config_.queue_rows - queue.rows;
+  std::int64_t allowance = config_.queue_rows - length_of(queue);
   for (const ReplicaState& state : replicas_) {
     if (state.failed) return 0;
     if (state.idle_slots.empty()) continue;
     const std::int64_t awaited = awaited_requests(state, queue.accepted);
-    allowance = std::min(allowance, rows_until_start(state, queue.rows, awaited) - 1);
+    allowance = std::min(allowance, arrivals_until_start(state, queue.rows, awaited) - 1);
   }
   return std::max<std::int64_t>(allowance, 0);
 }
@@ -86,8 +87,12 @@ bool BatchPolicy::should_linger(const FinishedBatch& batch, const QueueState& qu
   const ReplicaState& state = replicas_[batch.placement.replica];
   // A lone client has nobody to share a batch with.
   const bool several_clients = batch.requests > 1 || queue.rows != 0;
+  const std::int64_t length =
+      (config_.sequence_rows ? static_cast<std::int64_t>(batch.requests) : batch.rows) +
+      length_of(queue);
+  const bool all_fit = !config_.sequence_rows || batch.rows + queue.rows <= config_.max_batch;
   return config_.allow_lingering && state.running_batches == 0 && state.backoff_left == 0 &&
-         several_clients && batch.rows + queue.rows <= max_linger_rows &&
+         several_clients && length <= max_linger_length && all_fit &&
          batch.output_bytes <= max_linger_output_bytes;
 }
 

@@ -33,6 +33,9 @@ class BatchPolicy {
     std::int64_t queue_rows;
     std::chrono::duration<double> delay;
     bool allow_lingering;
+    /// For sequences, whose rows are tokens: the most that one adds to the queue's `rows`. Then
+    /// `queue_rows` counts requests.
+    std::optional<std::int64_t> sequence_rows{};
   };
   struct QueueState {
     std::int64_t rows = 0;
@@ -40,6 +43,7 @@ class BatchPolicy {
     std::uint64_t accepted = 0;
     /// Whether the server has stopped accepting requests.
     bool closed = false;
+    std::int64_t requests = 0;
   };
   struct Placement {
     int replica;
@@ -70,13 +74,13 @@ class BatchPolicy {
       if (has_delay() && !queue.closed && now() - oldest() < config_.delay) return std::nullopt;
       std::int64_t awaited = awaited_requests(state, queue.accepted);
       if (awaited > 0 && now() >= state.linger_end) awaited = 0;
-      if (rows_until_start(state, queue.rows, awaited) > 0) return std::nullopt;
+      if (arrivals_until_start(state, queue.rows, awaited) > 0) return std::nullopt;
     }
     return Placement{*replica, state.idle_slots.back()};
   }
 
-  /// How many more single-row requests can arrive without starting a batch or overfilling the
-  /// queue. That many may be accepted without consulting the policy. The answer covers arrivals
+  /// How many more single rows, or sequences, can arrive without starting a batch or overfilling
+  /// the queue. That many may be accepted without consulting the policy. The answer covers arrivals
   /// only: the owner must ask again after any other event, such as the end of a lingering period.
   std::int64_t lock_free_allowance(const QueueState& queue) const;
 
@@ -128,13 +132,17 @@ class BatchPolicy {
     int backoff_left = 0;
   };
 
-  /// The one rule for starting a batch: how many more single-row requests must arrive before this
-  /// replica starts one, given that it still lingers for `awaited` of them. 0 means none.
-  std::int64_t rows_until_start(const ReplicaState& state, std::int64_t queued_rows,
-                                std::int64_t awaited) const;
+  /// The one rule for starting a batch: how many more single rows, or sequences, must at least
+  /// arrive before this replica starts one, given that it still lingers for `awaited` of them. 0
+  /// means none.
+  std::int64_t arrivals_until_start(const ReplicaState& state, std::int64_t queued_rows,
+                                    std::int64_t awaited) const;
   /// How many more requests a lingering replica waits for. It is 0 for any other replica.
   static std::int64_t awaited_requests(const ReplicaState& state, std::uint64_t accepted);
   std::optional<int> least_loaded_replica() const;
+  std::int64_t length_of(const QueueState& queue) const {
+    return config_.sequence_rows ? queue.requests : queue.rows;
+  }
   bool has_delay() const { return config_.delay.count() > 0; }
 
   void record_finish(const FinishedBatch& batch);

@@ -5,7 +5,6 @@
 #include <cstring>
 #include <mutex>
 #include <numeric>
-#include <thread>
 
 #include <fmt/core.h>
 
@@ -45,7 +44,8 @@ BatchSlot::BatchSlot(ModelReplica& replica, int number, const std::vector<Server
                      const std::string& name)
     : replica_(replica),
       sizes_(sizes),
-      stream_(replica.group.workers()[0].side_stream(first_side_stream + number)) {
+      stream_(replica.group.workers()[0].side_stream(first_side_stream + number)),
+      spins_(stream_.worker().backend() == Backend::cuda && has_cores_to_spare(stream_.worker())) {
   const std::int64_t most_rows = sizes.all()[0].rows;
   for (const ServerInput& input : inputs) {
     Shape shape{most_rows};
@@ -179,11 +179,10 @@ void BatchSlot::run(std::size_t size, const std::function<void()>& while_running
 
   while_running();
 
-  // Spin before blocking, since waking this thread would add much to a small batch's latency.
-  const auto spin_end = ServerClock::now() + std::chrono::microseconds(500);
-  while (stream_.worker().backend() == Backend::cuda && !futures[0].ready() &&
-         ServerClock::now() < spin_end)
-    std::this_thread::yield();
+  // If this thread yielded or slept, it would have to wait for its core behind the clients.
+  const auto spin_end = ServerClock::now() + std::chrono::milliseconds(1);
+  while (spins_ && !futures[0].ready() && ServerClock::now() < spin_end) {
+  }
   std::exception_ptr failure;
   for (std::size_t i = 0; i < futures.size(); ++i) {
     try {

@@ -62,6 +62,7 @@ class BatchSlot {
   ModelReplica& replica_;
   const BatchSizes& sizes_;
   Stream stream_;
+  bool spins_;
   Arena arena_;
   /// For sequences, one more input follows the model's: a size's positions, and then its starts.
   std::vector<Staging> inputs_, outputs_;

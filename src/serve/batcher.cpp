@@ -32,7 +32,11 @@ Batcher::Batcher(std::deque<ModelReplica>& replicas, const std::vector<ServerInp
                .max_batch = max_rows_,
                .queue_rows = options.queue_rows,
                .delay = options.delay,
-               .allow_lingering = spins_}),
+               .allow_lingering = spins_,
+               .sequence_rows =
+                   of_sequences ? std::optional(std::max(options.max_length,
+                                                         ((max_rows_ - 1) / options.max_batch) + 1))
+                                : std::nullopt}),
       failures_(replicas.size()),
       stats_{.name = options.name} {
   for (int replica = 0; replica < std::ssize(replicas); ++replica) {
@@ -126,7 +130,7 @@ void Batcher::wait_for_room(std::unique_lock<std::mutex>& lock, const Request& r
 }
 
 bool Batcher::may_use_inbox(const Request& request) const {
-  return request.rows == 1 && !sizes_.of_sequences() && !request.is_abortable() &&
+  return (request.rows == 1 || sizes_.of_sequences()) && !request.is_abortable() &&
          std::ranges::none_of(
              replicas_, [](const ModelReplica& replica) { return replica.failure().has_value(); });
 }
@@ -163,7 +167,7 @@ BatchPolicy::QueueState Batcher::queue_state() const {
   // Short sequences fill a batch by their number.
   const std::int64_t by_number =
       sizes_.of_sequences() ? queue_.requests() * max_rows_ / options_.max_batch : 0;
-  return {std::max(queue_.rows(), by_number), stats_.accepted, closed_};
+  return {std::max(queue_.rows(), by_number), stats_.accepted, closed_, queue_.requests()};
 }
 
 void Batcher::dispatch() {

@@ -55,8 +55,8 @@ class Batcher {
 
   void stop_threads();
   std::unique_lock<std::mutex> take_lock();
-  /// The inbox's capacity is counted in single rows, and assumes that no replica has failed and
-  /// that the timer thread need not watch the request.
+  /// The inbox's capacity is counted in single rows or sequences, and assumes that no replica has
+  /// failed and that the timer thread need not watch the request.
   bool may_use_inbox(const Request& request) const;
   /// The timer thread's loop. It starts batches whose delay has passed, and fails queued requests
   /// that are aborted or have no replica left.

@@ -260,10 +260,25 @@ TEST(Lingering, NeedsSeveralClientsFewRowsAndSmallOutputs) {
   EXPECT_FALSE(lingers(1, 4, 0));
   EXPECT_TRUE(lingers(1, 4, 1));
   EXPECT_TRUE(lingers(2, 4, 0));
-  EXPECT_TRUE(lingers(2, 16, 16));
-  EXPECT_FALSE(lingers(2, 16, 17));
-  EXPECT_TRUE(lingers(2, 4, 0, 128 << 10));
-  EXPECT_FALSE(lingers(2, 4, 0, (128 << 10) + 1));
+  EXPECT_TRUE(lingers(2, 16, 112));
+  EXPECT_FALSE(lingers(2, 16, 113));
+  EXPECT_TRUE(lingers(2, 4, 0, 256 << 10));
+  EXPECT_FALSE(lingers(2, 4, 0, (256 << 10) + 1));
+}
+
+TEST(Lingering, CountsSequencesAndNeedsRoomForAllTheirTokens) {
+  BatchPolicy::Config config = config_with(&BatchPolicy::Config::max_batch, 4000);
+  config.sequence_rows = 100;
+  for (const std::int64_t queued_tokens : {2000, 2001}) {
+    SimulatedServer server(config);
+    auto batch = server.start(2000);
+    batch.requests = 30;
+    server.queue.rows = queued_tokens;
+    server.queue.requests = 40;
+    ASSERT_EQ(server.finish(batch), queued_tokens == 2000);
+    // It awaits 30, but 20 of the longest would fill the batch.
+    EXPECT_EQ(server.allowance(), queued_tokens == 2000 ? 19 : 0);
+  }
 }
 
 TEST(Lingering, DoesNotBeginWhileTheReplicaRunsAnotherBatch) {

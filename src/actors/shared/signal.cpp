@@ -30,11 +30,10 @@ bool Signal::wait_until(Clock::time_point deadline) {
   refuse_on_worker("wait");
   if (ready()) return true;
   callbacks_->fork_mark.refuse_in_child("wait");
-  // There may be more waiting threads than cores, so after a moment they make way for the workers.
-  const Clock::time_point start = Clock::now();
-  const Clock::time_point spin_until = std::min(deadline, start + (2 * spin_.when_idle()));
-  for (Clock::time_point now = start; !ready() && now < spin_until; now = Clock::now())
-    now - start < std::chrono::microseconds(10) ? spin_.pause() : std::this_thread::yield();
+  // There may be more waiting threads than cores, so they make way for those that have work.
+  const Clock::time_point spin_until =
+      std::min(deadline, Clock::now() + std::max(2 * spin_.when_idle(), spin_.when_waiting()));
+  while (!ready() && Clock::now() < spin_until) std::this_thread::yield();
   if (ready()) return true;
   std::unique_lock lock(mutex_);
   return completed_.wait_until(lock, deadline, [&] { return ready(); });
