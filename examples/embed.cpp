@@ -87,19 +87,19 @@ int main(int argc, char** argv) try {
   const std::int64_t width = weights[0].size(1);
   if (width % heads != 0)
     throw std::runtime_error(fmt::format("--heads must divide the model's width, {}", width));
+  max_length = std::min(max_length, static_cast<int>(weights[1].size(0)));
   if (requests == 0) requests = on_gpu ? 100'000 : 200;
   const Sentences sentences =
       tokens.empty() ? random_sentences(requests, static_cast<int>(weights[0].size(0)), max_length)
                      : read_sentences(tokens);
 
-  const Server server(runtime.workers(), {{.dtype = DType::i32}}, weights,
-                      [&](const Tensors& own, const Tensors& inputs, const Packing& packing) {
-                        const Tensor means =
-                            cast(example::encode(own, heads, inputs[0], packing), DType::f32);
-                        return Tensors{means / norm(means, keep(1))};
-                      },
-                      {.max_length = std::min<std::int64_t>(max_length, weights[1].size(0)),
-                       .max_tokens = on_gpu ? 8192 : std::max(max_length, 256)});
+  const Server server(
+      runtime.workers(), {{.dtype = DType::i32}}, weights,
+      [&](const Tensors& own, const Tensors& inputs, const Packing& packing) {
+        const Tensor means = cast(example::encode(own, heads, inputs[0], packing), DType::f32);
+        return Tensors{means / norm(means, keep(1))};
+      },
+      {.max_length = max_length, .max_tokens = on_gpu ? 8192 : std::max(max_length, 256)});
 
   const HostArray embeddings({std::ssize(sentences), width}, DType::f32);
   const auto start = std::chrono::steady_clock::now();

@@ -109,7 +109,7 @@ class Server {
          const Model& model, ServerOptions options = {})
       : Server(std::vector<Group>(workers.begin(), workers.end()), std::move(inputs), weights,
                model, std::move(options)) {}
-  /// For a `SequenceModel`. The host back end runs only the largest size at the start.
+  /// For a `SequenceModel`. The host back end runs only the smallest size at the start.
   template <std::convertible_to<Group> Replica = Group, class Forward>
     requires(!std::is_convertible_v<Forward, Model> &&
              std::is_convertible_v<Forward, SequenceModel>)

@@ -57,8 +57,8 @@ BatchSlot::BatchSlot(ModelReplica& replica, int number, const std::vector<Server
   for (const BatchSize size : sizes.all()) programs_.push_back(record_size(size, model, name));
 
   // The host has no graphs to prepare, and would take long over the many sizes of sequences.
-  const bool only_largest = sizes.of_sequences() && stream_.worker().backend() == Backend::host;
-  for (std::size_t size = only_largest ? 1 : programs_.size(); size-- > 0;) {
+  const bool only_smallest = sizes.of_sequences() && stream_.worker().backend() == Backend::host;
+  for (std::size_t size = programs_.size(), end = only_smallest ? size - 1 : 0; size-- > end;) {
     try {
       run(size, [] {});
     } catch (const Error& error) {

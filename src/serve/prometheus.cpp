@@ -55,9 +55,9 @@ std::string to_prometheus(const std::vector<ServerStats>& servers) {
     sample(stats.cancelled, with("outcome", "cancelled"));
     sample(stats.refused, with("outcome", "refused"));
   });
-  family("queued_rows", "gauge", "Rows in the queue.",
+  family("queued_rows", "gauge", "Rows or sequences in the queue.",
          [&](const ServerStats& stats) { sample(stats.queued_rows); });
-  family("batch_rows", "histogram", "Rows in a batch.", [&](const ServerStats& stats) {
+  family("batch_rows", "histogram", "Rows or tokens in a batch.", [&](const ServerStats& stats) {
     std::uint64_t count = 0;
     for (const auto& [size, batches] : stats.batches)
       sample(count += batches, with("le", size), "_bucket");

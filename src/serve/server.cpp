@@ -61,6 +61,9 @@ class Server::State {
       if (inputs[i].shape() == wanted && inputs[i].dtype() == inputs_[i].dtype) continue;
       require(inputs[i].shape() != inputs_[i].row,
               "input {} needs a first axis for its rows, of size 1 for one row", i);
+      require(!of_sequences_ || inputs[i].shape().rank() <= wanted.rank(),
+              "input {} is {}; a request is one sequence, whose first axis is its tokens", i,
+              to_string(inputs[i].shape()));
       require(false, "input {} is {}{}, but for {} rows it must be {}{}", i,
               to_string(inputs[i].dtype()), to_string(inputs[i].shape()), rows,
               to_string(inputs_[i].dtype), to_string(wanted));

@@ -40,6 +40,12 @@ LayeredModel::LayeredModel(std::vector<DataParallel::Layer> given) {
     require_of(trainer_name, outputs.size() == 1 || (outputs.size() == 2 && outputs[1].defined()),
                "the last layer has returned {} tensors; return {{losses}} or {{losses, count}}",
                outputs.size());
+    if (outputs.size() == 2) {
+      require_of(trainer_name, outputs[1].rank() == 0,
+                 "the last layer's second result is {}, but a count has no axes; it need not pass "
+                 "on the labels",
+                 to_string(outputs[1].shape()));
+    }
     return outputs.size() == 1 ? Losses(outputs[0]) : Losses(outputs[0], outputs[1]);
   };
   layers.pop_back();

@@ -50,6 +50,7 @@ std::vector<std::size_t> split_lists_of(const std::vector<std::string>& names,
                                         const DataParallelOptions& options) {
   std::vector<std::size_t> lists(names.size());
   for (std::size_t list = options.split.size(); list > 0; --list) {
+    require_of(trainer_name, !options.split[list - 1].empty(), "a list in split names nothing");
     for (const std::size_t name : names_matching(options.split[list - 1], names, "split"))
       lists[name] = list;
   }
@@ -84,9 +85,7 @@ Placement::Placement(const std::vector<std::vector<std::string>>& seen,
       const std::size_t seat =
           stage.first_part + std::distance(used_lists.begin(), used_lists.find(lists[name]));
       const std::size_t owner = owners.emplace(names[name], seat).first->second;
-      require_of(trainer_name, owner == seat || name < parameters.size(),
-                 "layers of two stages name the buffer {}; only parameters can be shared",
-                 names[name]);
+      if (owner != seat) lent.insert(names[name]);
       use_of[name] = stage.uses.size();
       stage.uses.push_back({names[name], owner, seat});
     }

@@ -1,6 +1,8 @@
 // Which layers each stage has, and which worker of a replica holds each weight.
 #pragma once
 
+#include <set>
+
 #include <troupe/data_parallel.hpp>
 
 #include "train/settings.hpp"
@@ -43,6 +45,8 @@ struct Placement {
   std::vector<Stage> stages;
   /// By name.
   std::map<std::string, std::size_t> owners;
+  /// Those that several stages use. No layer may write them, since the others have copies.
+  std::set<std::string> lent;
 };
 
 }  // namespace troupe::detail

@@ -55,6 +55,7 @@ ClearedError Trainer::clear_error() {
   };
   note(clear_step_errors(duplicates));
   programs_.release_inputs();
+  if (all.error) accumulated_buffers_.clear();
   Census census;
   for (const ModelState* state : is_guarded_ ? sources : ModelStates{})
     census.add(*state, !records_);

@@ -120,7 +120,7 @@ class ReplicaPasses {
       all.insert(all.end(), {state(part).compute, state(part).master});
     for (std::size_t i = 0; i < weights_[stage].size(); ++i) {
       const Placement::Use& use = stages_[stage].uses[i];
-      if (use.seat != use.owner) all.push_back(weights_[stage][i].value);
+      if (grid_.placement.lent.contains(use.name)) all.push_back(weights_[stage][i].value);
     }
     return all;
   }

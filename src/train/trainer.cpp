@@ -64,8 +64,9 @@ void Trainer::check_batch(const Batch& batch) const {
       require_of(
           trainer_name,
           batching_.pieces == 1 || (tensor.rank() > 0 && tensor.size(0) == batch[i][0].size(0)),
-          "shard {} has tensors of {} and {}; micro-batches need the same rows in each", i,
-          to_string(batch[i][0].shape()), to_string(tensor.shape()));
+          "shard {} has tensors of {} and {}; micro-batches need the same rows in each, so set "
+          "micro_batches to 1",
+          i, to_string(batch[i][0].shape()), to_string(tensor.shape()));
     }
   }
 }
@@ -172,6 +173,22 @@ void Trainer::fail_in_other_processes(const std::exception_ptr& cause) {
   for (const ModelState* state : grid.states) state->gradient.clear_error();
 }
 
+// A model that throws while it is recorded has written nothing.
+void Trainer::note_buffers() {
+  for (const ModelState* state : records_ ? ModelStates{} : grid.states) {
+    for (const auto& [type, each] : state->buffers)
+      accumulated_buffers_.emplace_back(each.live, clone(each.live));
+  }
+}
+
+void Trainer::undo_writes_to_buffers() const {
+  if (!reducer_.has_accumulated) {
+    for (const ModelState* state : grid.states) state->put_buffers_back();
+    return;
+  }
+  for (const auto& [live, noted] : accumulated_buffers_) copy_(live, noted);
+}
+
 void Trainer::learn_order() {
   if (reducer_.learn_order()) programs_.forget_all();
 }
@@ -190,14 +207,13 @@ void Trainer::run(const Batch& batch, std::optional<double> rate) {
       fail_in_other_processes(std::current_exception());
       learn_order();
     }
-    for (const ModelState* state : grid.states) {
-      if (!reducer_.has_accumulated) state->put_buffers_back();
-    }
+    undo_writes_to_buffers();
     throw;
   }
   in_pass_ = false;
   reducer_.has_accumulated = !rate;
-  if (!rate) return;
+  accumulated_buffers_.clear();
+  if (!rate) return note_buffers();
   warnings.note_step();
   learn_order();
 }

@@ -41,6 +41,8 @@ class Trainer {
   void send_update();
   /// Sends the rest of a step's collectives, on gradients that have failed with `cause`.
   void fail_in_other_processes(const std::exception_ptr& cause);
+  void note_buffers();
+  void undo_writes_to_buffers() const;
   void learn_order();
   void refuse_if_torn(const char* who) const;
 
@@ -52,6 +54,8 @@ class Trainer {
   bool is_torn_ = false;
   Reducer reducer_;
   StepPrograms programs_;
+  /// Each live buffer, and what the latest `accumulate` has left in it.
+  std::vector<std::pair<Tensor, Tensor>> accumulated_buffers_;
 
   bool in_pass_ = false;
   /// By parameter, during a hand-written pass.

@@ -59,6 +59,8 @@ TEST_P(Pools, BadArgumentsSayWhatToChange) {
   EXPECT_FAILS(bad_index, floats(by({1, 5})), "pool_sequences", "a start is 1");
   EXPECT_FAILS(bad_index, floats(by({0, 3, 2})), "a start is 2", "never fall");
   EXPECT_FAILS(bad_index, floats(by({0, 3, 6})), "a start is 6", "not pass 5");
+  EXPECT_FAILS(bad_index, floats(pool_sequences(slice(x, 0, 0, 0), worker().arange(0, 2))),
+               "a start is 1");
   EXPECT_REJECTED(by({}), "one more element");
   EXPECT_REJECTED(pool_sequences(x, worker().zeros({2})), "integer");
   EXPECT_REJECTED(pool_sequences(cast(x, DType::i32), worker().arange(0, 2)), "floating");

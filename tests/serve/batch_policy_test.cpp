@@ -124,7 +124,7 @@ TEST(BatchStart, ASecondBatchMustBeMoreThanHalfFullAndAThirdFull) {
 TEST(BatchStart, EvenAFullBatchWaitsUntilASlotIsReleased) {
   SimulatedServer server(config_with(&BatchPolicy::Config::slots_per_replica, 1));
   const auto batch = server.start(16);
-  server.arrive(40);
+  server.arrive(130);
   EXPECT_FALSE(server.policy.finish_batch(batch, server.queue, server.clock()));
   EXPECT_FALSE(server.can_start());
   server.policy.release_slot(batch.placement);

@@ -117,6 +117,7 @@ TEST_P(Sequences, OneThatIsEmptyOrTooLongIsRefusedAlone) {
   const Reply before = server.submit(sequence_of(40, 1));
   EXPECT_REJECTED(server.submit(sequence_of(0, 1)), "0 tokens", "max_length, 40");
   EXPECT_REJECTED(server.submit(sequence_of(41, 1)), "41 tokens", "max_length, 40");
+  EXPECT_REJECTED(server.submit({HostArray({1, 3}, DType::f32)}), "a request is one sequence");
   EXPECT_TRUE(counts_up(server.submit(sequence_of(24, 2)), 24, 2));
   EXPECT_TRUE(counts_up(before, 40, 1));
 }

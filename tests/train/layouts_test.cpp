@@ -143,6 +143,51 @@ TEST_P(Layouts, EachMicroBatchSeesTheBuffersAsTheOneBeforeLeftThem) {
   }
 }
 
+TEST_P(Layouts, AStepThatThrowsLeavesTheBuffersAsAccumulateDid) {
+  bool throws = false;
+  const Layers layers{{{"w", "calls"},
+                       [](const Weights& w, const Tensors& in) {
+                         return Tensors{in[0] * w["w"] * add_(w["calls"], 1)};
+                       }},
+                      {{}, [&](const Weights& /*w*/, const Tensors& in) {
+                         if (throws) throw std::runtime_error("boom");
+                         return in;
+                       }}};
+  for (const bool recorded : {false, true}) {
+    DataParallel trainer(
+        runtime().world(), {{"w", worker().zeros({})}}, layers,
+        {.record = recorded, .buffers = {{"calls", worker().zeros({})}}, .stages = 2});
+    const Batch batch{{worker().full({2}, 1)}};
+    trainer.accumulate(batch);
+    throws = true;
+    EXPECT_THROW(trainer.step(batch, 1), std::runtime_error);
+    throws = false;
+    trainer.step(batch, 1);
+    EXPECT_THAT(floats(trainer.buffer("calls")), ElementsAre(4));
+  }
+}
+
+TEST_P(Layouts, StagesShareABufferThatNoneWrites) {
+  const auto train = [&](int writer) {
+    Layers layers;
+    for (int stage = 0; stage < 2; ++stage) {
+      layers.push_back(
+          {{"w", "table", stage == 0 ? "calls" : "w"}, [=](const Weights& w, const Tensors& in) {
+             if (stage == 0) add_(w["calls"], 1);
+             if (stage == writer) add_(w["table"], 1);
+             return Tensors{(in[0] * w["table"]) + w["w"]};
+           }});
+    }
+    const Tensor zero = worker().zeros({});
+    DataParallel trainer(runtime().world(), {{"w", zero}}, layers,
+                         {.buffers = {{"calls", zero}, {"table", zero + 3}}, .stages = 2});
+    trainer.step({{worker().full({2}, 1)}}, 1);
+    return floats(trainer.weights()[0]);
+  };
+  EXPECT_THAT(train(-1), ElementsAre(-4));
+  for (const int writer : {0, 1}) EXPECT_REJECTED(train(writer), "it writes");
+}
+
 TEST_P(Layouts, OneForwardOneBackwardHoldsNoMoreForMoreMicroBatches) {
   // Each stage keeps and hands on 1 MiB for a row.
   constexpr std::int64_t width = mebibyte / 4;
@@ -197,9 +242,11 @@ TEST_P(Layouts, MistakesAreNamed) {
   EXPECT_REJECTED(step(good, {.stages = 2, .split = {{"b"}}}), "needs 3 workers");
   EXPECT_REJECTED(step(good, {.split = {{"c"}}}), "split names c");
   EXPECT_REJECTED(step(good, {.micro_batches = 0}), "micro_batches is 0");
-  EXPECT_REJECTED(
-      step({times("a", {"*"}), times("b", {"*"})}, {.buffers = {{"n", one}}, .stages = 2}),
-      "two stages name the buffer n");
+  EXPECT_REJECTED(step(good, {.split = {{}}}), "names nothing");
+  const auto with_labels = [](const Weights& w, const Tensors& in) {
+    return Tensors{in[0] * w["b"], stop_gradient(in[0])};
+  };
+  EXPECT_REJECTED(step({good[0], {{"b"}, with_labels}}, {.stages = 2}), "a count has no axes");
   const auto thrice = [](const Weights& w, const Tensors& /*in*/) { return Tensors(3, w["b"]); };
   EXPECT_REJECTED(step({good[0], {{"b"}, thrice}}, {.stages = 2}), "has returned 3 tensors");
   EXPECT_REJECTED(

@@ -55,6 +55,7 @@ Tensor pool_sequences(const Tensor& x, const Tensor& starts, Pooling kind, const
         [kind](detail::Backward& back) { pool_backward(back, kind); });
   }
   const detail::Call call("pool_sequences", {&x, &starts}, {&out});
+  if (kind > Pooling::last) call.reject("there is no such kind of pooling");
   call.require_floating(x);
   call.axis(0, x.rank());
   call.require_indices(starts);
@@ -67,7 +68,7 @@ Tensor pool_sequences(const Tensor& x, const Tensor& starts, Pooling kind, const
   const detail::Index width = detail::axes_of(shape, 1, shape.rank()).count();
   const detail::Output rows =
       call.output(call.result(out, shape, x.dtype()), {shape[0], width}, Form::adjacent_columns);
-  if (x.count() == 0 || shape[0] == 0) return detail::fill(call, rows.result, 0);
+  if (shape.count() == 0) return rows.result;
   call.run(detail::op::Pool{kind},
            {rows.target, call.input(x, {x.size(0), width}, Form::adjacent_columns), starts},
            /*index_limit=*/x.size(0) + 1);
