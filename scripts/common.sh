@@ -39,6 +39,13 @@ install_python_packages() {
   "$root/build/python-tools/bin/pip" install --quiet --disable-pip-version-check "$@"
 }
 
+# configure_with_python [cmake flags]: build/, with the Python module.
+configure_with_python() {
+  install_packages python3-dev
+  install_python_packages 'nanobind>=3.1,<4' numpy ml_dtypes
+  configure "$root/build" -DTROUPE_PYTHON=ON -DPython_EXECUTABLE="$root/build/python-tools/bin/python" "$@"
+}
+
 # install_cudnn FOLDER: NVIDIA's wheels, for whatever CMake has looked for there and not found.
 install_cudnn() {
   local cache=$1/CMakeCache.txt wheels=() nvcc

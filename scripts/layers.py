@@ -32,6 +32,7 @@ LAYERS = [
 ]
 # These are above all of those, and see only their own folder and the public headers.
 ON_THE_PUBLIC_API = ["src/train/", "src/serve/", "src/pipeline/", "src/io/", "examples/", "bench/"]
+ON_THE_PUBLIC_API += ["python/"]
 # The library's own uses may also have these, which know nothing of troupe.
 UTILITIES = [
     f"src/core/{name}.hpp" for name in ("lru_cache", "prefetch", "start_thread", "warning")
@@ -102,7 +103,7 @@ def main() -> None:
     root = Path(sys.argv[1]).resolve()
     sources = [
         path
-        for folder in ("include", "src", "kernels", "examples", "bench")
+        for folder in ("include", "src", "kernels", "examples", "bench", "python")
         for path in sorted((root / folder).rglob("*"))
         if path.suffix in (".cpp", ".hpp", ".cu", ".cuh")
     ]

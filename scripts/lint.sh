@@ -14,7 +14,8 @@ tracked run .ci/run '*.sh' | xargs shellcheck --external-sources --source-path=.
 install_python_packages 'ruff>=0.6,<1' 'mypy>=1.10,<2'
 tracked '*.py' | xargs build/python-tools/bin/ruff format --no-cache --quiet --diff
 tracked '*.py' | xargs build/python-tools/bin/ruff check --no-cache --quiet
-tracked '*.py' ':!tests' | xargs build/python-tools/bin/mypy --strict --ignore-missing-imports \
+# The built package has the stubs. The folder of its sources would hide it.
+tracked '*.py' ':!tests' ':!python/troupe' | MYPYPATH=build/python xargs build/python-tools/bin/mypy --strict --ignore-missing-imports \
   --cache-dir build/python-tools/cache --no-error-summary
 
 # clang cannot read nvcc's command lines, and looks for a header that CUDA 13 no longer has.
@@ -31,7 +32,7 @@ jq --arg flags "-std=c++20 -x cuda --cuda-host-only --cuda-gpu-arch=sm_90 --cuda
 # The static analyser spends minutes on the branches inside GoogleTest's macros, and in kernels.
 # The stand-ins define NVIDIA's functions under our own parameter names. That is reported in
 # NVIDIA's headers, where no NOLINT can go.
-jq --raw-output --arg only "${1:-}" '[.[].file | select(test($only))] | unique[] |
+jq --raw-output --arg only "${1:-}" '[.[].file | select(test($only) and (test("/site-packages/") | not))] | unique[] |
   if test("/tests/stand_in/") then
     "--checks=-clang-analyzer-*,-readability-inconsistent-declaration-parameter-name " + .
   elif test("/tests/|\\.cu$") then "--checks=-clang-analyzer-* " + . else . end' build/lint/compile_commands.json |

@@ -1,0 +1,67 @@
+// The parts of the module, and what they share.
+#pragma once
+
+#include <algorithm>
+
+#include "casters.hpp"
+
+namespace troupe::python {
+
+using namespace nb::literals;
+
+// In the order in which they are called. A default argument's type must be bound before it.
+void bind_errors(nb::module_& module);
+void bind_values(nb::module_& module);
+void bind_future(nb::module_& module);
+void bind_tensor(nb::module_& module);
+void bind_worker(nb::module_& module);
+void bind_streams(nb::module_& module);
+void bind_group(nb::module_& module);
+void bind_runtime(nb::module_& module);
+void bind_elementwise(nb::module_& module);
+void bind_ops(nb::module_& module);
+void bind_networks(nb::module_& module);
+void bind_programs(nb::module_& module);
+void bind_pipeline(nb::module_& module);
+void bind_optimizer(nb::module_& module);
+void bind_data_parallel(nb::module_& module);
+void bind_server(nb::module_& module);
+void bind_files(nb::module_& module);
+
+// For the class `Tensor`.
+void bind_indexing(nb::class_<Tensor>& tensor);
+void bind_dlpack(nb::module_& module, nb::class_<Tensor>& tensor);
+
+/// While the result lives, closing the worker's runtime leaves its memory alone.
+std::shared_ptr<void> keep_memory_of(const Worker& worker);
+
+using MaybeTensor = std::optional<Tensor>;
+inline Tensor or_undefined(const MaybeTensor& tensor) { return tensor.value_or(Tensor()); }
+
+/// Where C++ takes a group, and converts a worker to one.
+using Place = std::variant<Group, Worker>;
+inline Group group_of(const Place& place) {
+  return std::visit([](const auto& each) { return Group(each); }, place);
+}
+
+// These go through the object's properties.
+nb::str show_fields(nb::handle object);
+nb::iterator iterate_fields(nb::handle object);
+
+/// A struct that troupe gives back.
+template <class T>
+nb::class_<T> record_class(nb::handle scope, const char* name, const char* about) {
+  nb::class_<T> type(scope, name, about);
+  type.def("__repr__", show_fields);
+  return type;
+}
+
+/// One that can also be unpacked, as `loss, gradient = cross_entropy(...)`.
+template <class T>
+nb::class_<T> tuple_class(nb::handle scope, const char* name, const char* about) {
+  return record_class<T>(scope, name, about)
+      .def("__iter__", iterate_fields,
+           nb::sig("def __iter__(self) -> collections.abc.Iterator[typing.Any]"));
+}
+
+}  // namespace troupe::python

@@ -1,0 +1,132 @@
+// The class `DataParallel`, and what its models see.
+#include "trainers.hpp"
+
+namespace troupe::python {
+namespace {
+
+/// Python may keep it for longer than the call that it is valid for.
+struct LentReplica {
+  const Replica& get() const {
+    if (!*is_valid)
+      throw Error(ErrorCode::invalid_argument,
+                  "Replica: it can be used only during the model's call");
+    return replica;
+  }
+
+  Replica replica;
+  std::shared_ptr<std::atomic<bool>> is_valid;
+};
+
+DataParallel::Model hand_written(const Callable& model) {
+  return [function = to_function<Tensor, const LentReplica&, const Tensors&>(model)](
+             const Replica& replica, const Tensors& shard) {
+    const auto is_valid = std::make_shared<std::atomic<bool>>(true);
+    const std::shared_ptr<void> at_the_end(nullptr, [&](void* /*null*/) { *is_valid = false; });
+    return function({replica, is_valid}, shard);
+  };
+}
+
+void bind_replica(nb::module_& module) {
+  nb::class_<LentReplica>(
+      module, "Replica",
+      "What a hand-written pass sees of one worker's copy. Parameters go by position.")
+      .def_prop_ro("worker", [](const LentReplica& self) { return self.get().worker(); })
+      .def(
+          "weight", [](const LentReplica& self, std::size_t at) { return self.get().weight(at); },
+          "parameter"_a, "In the compute type.")
+      .def(
+          "gradient",
+          [](const LentReplica& self, std::size_t at) { return self.get().gradient(at); },
+          "parameter"_a, unlocked, "In f32. Write that of the sum of the shard's losses.")
+      .def(
+          "ready", [](const LentReplica& self, std::size_t at) { self.get().ready(at); },
+          "parameter"_a, unlocked, "Lets that gradient's reduction start.")
+      .def(
+          "find",
+          [](const LentReplica& self, std::string_view name) { return self.get().find(name); },
+          "name"_a, "A parameter's position.")
+      .def(
+          "buffer",
+          [](const LentReplica& self, std::string_view name) { return self.get().buffer(name); },
+          "name"_a, "The model may write it.")
+      .def(
+          "set_count",
+          [](const LentReplica& self, const Value& items) { self.get().set_count(items); },
+          "items"_a, unlocked, "How many items the shard's losses are over. By default, its rows.");
+}
+
+using Layers = std::vector<DataParallel::Layer>;
+
+std::shared_ptr<DataParallel> make_trainer(
+    const Place& place, const std::vector<Parameter>& parameters,
+    const std::variant<Callable, Layers>& model, bool by_hand, std::optional<Method> method,
+    DType compute, std::optional<double> clip_norm, std::size_t bucket_bytes, bool record,
+    const std::vector<ParameterGroup>& groups, const std::optional<std::vector<Parameter>>& buffers,
+    int stages, const std::vector<int>& stage_layers,
+    const std::vector<std::vector<std::string>>& split, std::optional<int> micro_batches,
+    PipelineSchedule schedule, bool shard_optimizer) {
+  const DataParallelOptions options{method.value_or(Sgd{}),
+                                    compute,
+                                    clip_norm,
+                                    bucket_bytes,
+                                    record,
+                                    groups,
+                                    buffers.value_or(std::vector<Parameter>{}),
+                                    stages,
+                                    stage_layers,
+                                    split,
+                                    micro_batches,
+                                    schedule,
+                                    shard_optimizer};
+  const auto make = [&](const auto& own) {
+    return make_unlocked<DataParallel>(group_of(place), parameters, own, options);
+  };
+  if (const auto* function = std::get_if<Callable>(&model))
+    return by_hand ? make(hand_written(*function))
+                   : make(to_function<Losses, const Weights&, const Tensors&>(*function));
+  if (by_hand)
+    throw Error(ErrorCode::invalid_argument, "DataParallel: by_hand needs a function, not layers");
+  return make(std::get<Layers>(model));
+}
+
+}  // namespace
+
+void bind_data_parallel(nb::module_& module) {
+  bind_replica(module);
+  nb::class_<DataParallel> trainer(
+      module, "DataParallel",
+      "Trains one model on replicas and stages. One thread at a time may use it.");
+  nb::class_<DataParallel::Layer>(
+      trainer, "Layer",
+      "A piece of a model: the weights that it names, and `forward(weights, inputs)`.")
+      .def(nb::init<std::vector<std::string>, decltype(DataParallel::Layer::forward)>(),
+           "weights"_a, "forward"_a);
+  const DataParallelOptions usual;
+  trainer
+      .def(nb::new_(&make_trainer), "group"_a, "parameters"_a, "model"_a, nb::kw_only(),
+           "by_hand"_a = false, "optimizer"_a = nb::none(), "compute"_a = usual.compute,
+           "clip_norm"_a = nb::none(), "bucket_bytes"_a = usual.bucket_bytes,
+           "record"_a = usual.record, "groups"_a = nb::tuple(), "buffers"_a = nb::none(),
+           "stages"_a = usual.stages, "stage_layers"_a = nb::tuple(), "split"_a = nb::tuple(),
+           "micro_batches"_a = nb::none(), "schedule"_a = usual.schedule,
+           "shard_optimizer"_a = usual.shard_optimizer,
+           "`model` is a list of layers, or `model(weights, shard)` returns a loss for each item, "
+           "or those and their count. "
+           "With `by_hand`, it takes a Replica in the place of the weights, and writes the "
+           "gradients itself.")
+      .def_prop_ro("group", &DataParallel::group, nb::rv_policy::copy,
+                   "The first worker of each replica. Make the batches for this.")
+      .def("accumulate", &DataParallel::accumulate, "batch"_a, unlocked,
+           "Keeps this batch's gradients for the next step.")
+      .def("step", &DataParallel::step, "batch"_a, "rate"_a, unlocked,
+           "Updates the weights by the mean gradient.")
+      .def("weights", &DataParallel::weights, "member"_a = 0, unlocked,
+           "The master weights of one of this process's replicas.")
+      .def("named_weights", &DataParallel::named_weights, "member"_a = 0, unlocked,
+           "What the model sees there.")
+      .def("take_loss", &DataParallel::take_loss, unlocked,
+           "The mean loss of an item, over the steps since the last call.");
+  bind_state(trainer);
+}
+
+}  // namespace troupe::python

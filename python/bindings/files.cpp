@@ -1,0 +1,90 @@
+// safetensors and NumPy files, token files, and checkpoints.
+#include "bindings.hpp"
+
+namespace troupe::python {
+namespace {
+
+using Path = std::filesystem::path;
+
+template <class Trainer>
+void bind_checkpoints(nb::module_& module) {
+  module.def(
+      "save_checkpoint",
+      [](const Path& path, const Trainer& trainer, const Loader* loader,
+         const std::optional<Metadata>& metadata) {
+        save_checkpoint(path, trainer, loader, metadata.value_or(Metadata{}));
+      },
+      "path"_a, "trainer"_a, "loader"_a = nb::none(), "metadata"_a = nb::none(), unlocked,
+      "Its state, and the loader's position. Every process calls it.");
+  module.def(
+      "load_checkpoint",
+      [](const Path& path, Trainer& trainer, Loader* loader) {
+        return load_checkpoint(path, trainer, loader);
+      },
+      "path"_a, "trainer"_a, "loader"_a = nb::none(), unlocked,
+      "Returns the metadata. If the file does not fit, it raises and changes nothing.");
+}
+
+// Tensors pass through the host in pieces, unless there are arrays among them.
+void save_named(const Path& path, const std::map<std::string, ArrayLike>& values,
+                const std::optional<Metadata>& metadata) {
+  const auto save = [&](const auto& named) {
+    const Unlocked while_writing;
+    save_safetensors(path, named, metadata.value_or(Metadata{}));
+  };
+  NamedTensors tensors;
+  for (const auto& [name, value] : values) {
+    if (const Tensor* tensor = as_tensor(value)) tensors[name] = *tensor;
+  }
+  tensors.size() == values.size() ? save(tensors) : save(to_named_arrays(values));
+}
+
+void save_one(const Path& path, const ArrayLike& value) {
+  const auto save = [&](const auto& values) {
+    const Unlocked while_writing;
+    save_npy(path, values);
+  };
+  as_tensor(value) != nullptr ? save(*as_tensor(value)) : save(to_host_array(value));
+}
+
+}  // namespace
+
+void bind_files(nb::module_& module) {
+  using File = SafetensorsFile;
+  nb::class_<File>(module, "SafetensorsFile",
+                   "An open file, or an index of several. Only the header is read at first.")
+      .def(
+          "__init__", [](File* self, const Path& path) { new (self) File(path); }, "path"_a,
+          unlocked)
+      .def_prop_ro("metadata", &File::metadata)
+      .def("names", &File::names, "Sorted.")
+      .def("read", nb::overload_cast<const std::string&>(&File::read, nb::const_), "name"_a,
+           unlocked, "Into an array.")
+      .def("read", nb::overload_cast<const std::string&, const Worker&>(&File::read, nb::const_),
+           "name"_a, "worker"_a, unlocked, "Into a tensor.")
+      .def("read_all", &File::read_all, unlocked, "Into arrays, by name.");
+  nb::class_<TokenFile>(module, "TokenFile",
+                        "Token ids in an .npy file, or as raw u16, of any size.")
+      .def(
+          "__init__", [](TokenFile* self, const Path& path) { new (self) TokenFile(path); },
+          "path"_a, unlocked)
+      .def_prop_ro("size", &TokenFile::size)
+      .def("read", &TokenFile::read, "first"_a, "count"_a, unlocked, "As a vector of int32.");
+  module
+      .def("save_safetensors", save_named, "path"_a, "values"_a, "metadata"_a = nb::none(),
+           "Saves tensors or arrays by name. If it fails, the previous file stays whole.")
+      .def("save_npy", save_one, "path"_a, "values"_a, "Saves a tensor or an array.")
+      .def(
+          "load_npy", [](const Path& path) { return load_npy(path); }, "path"_a, unlocked,
+          "Into an array.")
+      .def(
+          "load_npy", [](const Path& path, const Worker& worker) { return load_npy(path, worker); },
+          "path"_a, "worker"_a, unlocked, "Into a tensor.")
+      .def(
+          "map_npy", [](const Path& path) { return map_npy(path); }, "path"_a, unlocked,
+          "An array whose pages are read as they are used.");
+  bind_checkpoints<DataParallel>(module);
+  bind_checkpoints<Optimizer>(module);
+}
+
+}  // namespace troupe::python

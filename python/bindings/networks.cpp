@@ -1,0 +1,160 @@
+// Layers, losses and attention. A gradient op takes `error`, the gradient of the output, first.
+#include "bindings.hpp"
+
+namespace troupe::python {
+namespace {
+
+auto optional_argument(const char* name) { return nb::arg(name) = nb::none(); }
+
+void bind_norms(nb::module_& module) {
+  tuple_class<LayerNormGrad>(module, "LayerNormGrad", "The gradients of `layer_norm`'s arguments.")
+      .def_ro("x", &LayerNormGrad::x)
+      .def_ro("gain", &LayerNormGrad::gain)
+      .def_ro("bias", &LayerNormGrad::bias);
+  tuple_class<RmsNormGrad>(module, "RmsNormGrad", "The gradients of `rms_norm`'s arguments.")
+      .def_ro("x", &RmsNormGrad::x)
+      .def_ro("gain", &RmsNormGrad::gain);
+  const auto epsilon = "epsilon"_a = 1e-5;
+  const auto gain = optional_argument("gain"), out = optional_argument("out"),
+             x_out = optional_argument("x_out"), gain_out = optional_argument("gain_out");
+  module
+      .def(
+          "layer_norm",
+          [](const Tensor& x, const MaybeTensor& gain, const MaybeTensor& bias, double epsilon,
+             const Into& out) {
+            return layer_norm(x, or_undefined(gain), or_undefined(bias), epsilon, out);
+          },
+          "x"_a, gain, optional_argument("bias"), epsilon, nb::kw_only(), out, unlocked,
+          "Along the last axis.")
+      .def(
+          "layer_norm_grad",
+          [](const Tensor& error, const Tensor& x, const MaybeTensor& gain, double epsilon,
+             const Into& x_out, const Into& gain_out, const Into& bias_out) {
+            return layer_norm_grad(error, x, or_undefined(gain), epsilon, x_out, gain_out,
+                                   bias_out);
+          },
+          "error"_a, "x"_a, gain, epsilon, nb::kw_only(), x_out, gain_out,
+          optional_argument("bias_out"), unlocked, "From the input.")
+      .def(
+          "rms_norm",
+          [](const Tensor& x, const MaybeTensor& gain, double epsilon, const Into& out) {
+            return rms_norm(x, or_undefined(gain), epsilon, out);
+          },
+          "x"_a, gain, epsilon, nb::kw_only(), out, unlocked, "Along the last axis.")
+      .def(
+          "rms_norm_grad",
+          [](const Tensor& error, const Tensor& x, const MaybeTensor& gain, double epsilon,
+             const Into& x_out, const Into& gain_out) {
+            return rms_norm_grad(error, x, or_undefined(gain), epsilon, x_out, gain_out);
+          },
+          "error"_a, "x"_a, gain, epsilon, nb::kw_only(), x_out, gain_out, unlocked,
+          "From the input.");
+}
+
+/// Binds an op whose arguments are `Inputs`, then the members of `AttentionOptions`, and then its
+/// outputs.
+template <class... Inputs, class Op, class... Names, class... OutputNames>
+void bind_attention_op(nb::module_& module, const char* name, Op op,
+                       std::type_identity<void(Inputs...)> /*inputs*/, std::tuple<Names...> names,
+                       std::tuple<OutputNames...> outputs, const char* about) {
+  const auto with_keywords = [op](const Inputs&... inputs, bool causal, std::optional<double> scale,
+                                  const MaybeTensor& key_lengths, const MaybeTensor& query_lengths,
+                                  const MaybeTensor& starts,
+                                  const std::conditional_t<true, Into, OutputNames>&... outs) {
+    return op(inputs...,
+              {causal, scale, or_undefined(key_lengths), or_undefined(query_lengths),
+               or_undefined(starts)},
+              outs...);
+  };
+  std::apply(
+      [&](const auto&... arguments) {
+        module.def(name, with_keywords, arguments..., unlocked, about);
+      },
+      std::tuple_cat(names,
+                     std::tuple(nb::kw_only(), "causal"_a = false, optional_argument("scale"),
+                                optional_argument("key_lengths"),
+                                optional_argument("query_lengths"), optional_argument("starts")),
+                     outputs));
+}
+
+void bind_attention(nb::module_& module) {
+  tuple_class<Attended>(module, "Attended", "An attention's result, and what its gradient needs.")
+      .def_ro("y", &Attended::y)
+      .def_ro("log_sums", &Attended::log_sums);
+  tuple_class<AttentionGrad>(module, "AttentionGrad", "The gradients of an attention's arguments.")
+      .def_ro("q", &AttentionGrad::q)
+      .def_ro("k", &AttentionGrad::k)
+      .def_ro("v", &AttentionGrad::v);
+  const std::type_identity<void(Tensor, Tensor, Tensor)> three;
+  const std::tuple qkv("q"_a, "k"_a, "v"_a);
+  bind_attention_op(module, "attention", attention, three, qkv,
+                    std::tuple(optional_argument("out")),
+                    "Of [batch, tokens, heads, size], or with `starts`, of sequences packed as "
+                    "[tokens, heads, size].");
+  bind_attention_op(module, "attention_with_log_sums", attention_with_log_sums, three, qkv,
+                    std::tuple(optional_argument("y"), optional_argument("log_sums")),
+                    "`attention`, with what its gradient needs.");
+  bind_attention_op(module, "attention_grad", attention_grad,
+                    std::type_identity<void(Tensor, Tensor, Tensor, Tensor, Attended)>(),
+                    std::tuple("error"_a, "q"_a, "k"_a, "v"_a, "forward"_a),
+                    std::tuple(optional_argument("q_out"), optional_argument("k_out"),
+                               optional_argument("v_out")),
+                    "From the forward pass's arguments and results.");
+  for (const auto& [name, first, op] :
+       {std::tuple{"rotary", "x", &rotary}, {"rotary_grad", "error", rotary_grad}}) {
+    module.def(
+        name,
+        [op](const Tensor& x, const Tensor& positions, double base, bool interleaved,
+             const MaybeTensor& frequencies, const Into& out) {
+          return op(x, positions, {base, interleaved, or_undefined(frequencies)}, out);
+        },
+        nb::arg(first), "positions"_a, nb::kw_only(), "base"_a = RotaryOptions{}.base,
+        "interleaved"_a = false, optional_argument("frequencies"), optional_argument("out"),
+        unlocked, "Turns each head by its token's position. The gradient turns it back.");
+  }
+}
+
+}  // namespace
+
+void bind_networks(nb::module_& module) {
+  bind_norms(module);
+  bind_attention(module);
+  nb::enum_<Activation>(module, "Activation", "What follows the product in `linear`.")
+      .value("none", Activation::none)
+      .value("relu", Activation::relu)
+      .value("gelu", Activation::gelu)
+      .value("sigmoid", Activation::sigmoid);
+  tuple_class<Dropout>(module, "Dropout", "The result, and True where an element was kept.")
+      .def_ro("y", &Dropout::y)
+      .def_ro("mask", &Dropout::mask);
+  tuple_class<CrossEntropy>(module, "CrossEntropy",
+                            "Each row's loss, and the gradient of the logits.")
+      .def_ro("loss", &CrossEntropy::loss)
+      .def_ro("gradient", &CrossEntropy::gradient);
+  const auto out = optional_argument("out");
+  module
+      .def(
+          "linear",
+          [](const Tensor& x, const Tensor& weight, const MaybeTensor& bias, Activation activation,
+             const Into& out) { return linear(x, weight, or_undefined(bias), activation, out); },
+          "x"_a, "weight"_a, optional_argument("bias"), "activation"_a = Activation::none,
+          nb::kw_only(), out, unlocked, "activation(x @ weight.T + bias).")
+      .def("dropout", dropout, "x"_a, "p"_a, optional_argument("generator"), nb::kw_only(),
+           optional_argument("y"), optional_argument("mask"), unlocked,
+           "Zeroes each element with probability p, and divides the rest by 1 - p.")
+      .def("dropout_grad", dropout_grad, "error"_a, "mask"_a, "p"_a, nb::kw_only(), out, unlocked,
+           "From the mask.")
+      .def(
+          "cross_entropy",
+          [](const Tensor& logits, const Tensor& labels, double scale,
+             std::optional<std::int64_t> ignore, const Into& loss, const Into& gradient) {
+            return cross_entropy(logits, labels, {scale, ignore}, loss, gradient);
+          },
+          "logits"_a, "labels"_a, nb::kw_only(), "scale"_a = 1.0, optional_argument("ignore"),
+          optional_argument("loss"), optional_argument("gradient"), unlocked,
+          "Softmax cross-entropy. `scale` multiplies the gradient, and `ignore` is a label.")
+      .def("sgd_", sgd_, "weights"_a, "velocity"_a, "gradient"_a, "rate"_a, "momentum"_a = 0.0,
+           unlocked, "velocity = momentum velocity + gradient, then weights -= rate velocity.");
+}
+
+}  // namespace troupe::python

@@ -1,0 +1,117 @@
+// The class `Server`. Its model runs in Python only to be recorded, so batches never need the GIL.
+#include "future.hpp"
+
+namespace troupe::python {
+namespace {
+
+std::shared_ptr<Server> make_server(const std::vector<Place>& places,
+                                    const std::vector<ServerInput>& inputs, const Tensors& weights,
+                                    const Callable& model, std::string name, std::int64_t max_batch,
+                                    double delay, std::int64_t queue_rows, WhenFull when_full,
+                                    std::vector<int> weight_ranks,
+                                    std::optional<std::int64_t> max_length,
+                                    std::int64_t max_tokens) {
+  std::vector<Group> replicas;
+  std::ranges::transform(places, std::back_inserter(replicas), group_of);
+  const ServerOptions options{std::move(name),
+                              max_batch,
+                              Seconds(delay),
+                              queue_rows,
+                              when_full,
+                              std::move(weight_ranks),
+                              max_length.value_or(0),
+                              max_tokens};
+  const auto make = [&](const auto& own) {
+    return make_unlocked<Server>(replicas, inputs, weights, own, options);
+  };
+  return max_length
+             ? make(to_function<Tensors, const Tensors&, const Tensors&, const Packing&>(model))
+             : make(to_function<Tensors, const Tensors&, const Tensors&>(model));
+}
+
+// On Linux, `time.monotonic` reads the steady clock.
+Future<HostArrays> submit(const Server& server, nb::handle inputs, std::optional<double> deadline,
+                          int priority, const std::stop_source* cancel) {
+  RequestOptions options{.priority = priority,
+                         .cancel = cancel != nullptr ? cancel->get_token() : std::stop_token()};
+  using Clock = std::chrono::steady_clock;
+  if (deadline && Seconds(*deadline) < Clock::duration::max() / 2)
+    options.deadline = Clock::time_point(
+        std::chrono::duration_cast<Clock::duration>(Seconds(std::max(*deadline, 0.0))));
+  HostArrays copies = to_host_arrays(inputs);
+  const Unlocked while_sending;
+  return server.submit(std::move(copies), options);
+}
+
+void bind_server_values(nb::module_& module) {
+  nb::enum_<WhenFull>(module, "WhenFull", "What `submit` does if the queue is full.")
+      .value("block", WhenFull::block)
+      .value("refuse", WhenFull::refuse);
+  nb::class_<ServerInput>(module, "ServerInput",
+                          "One input of a model. A request has the shape (rows, *row).")
+      .def(nb::init<Shape, DType>(), "row"_a = nb::tuple(), "dtype"_a = DType::f32);
+  tuple_class<Packing>(module, "Packing",
+                       "Where each of a batch's sequences starts, and each token's position.")
+      .def_ro("starts", &Packing::starts)
+      .def_ro("positions", &Packing::positions);
+  nb::class_<std::stop_source>(module, "StopSource",
+                               "Cancels the requests that were given it, if they have not started.")
+      .def(nb::init<>())
+      .def("request_stop", [](std::stop_source& self) { self.request_stop(); }, "Cancels them.");
+  using Stats = ServerStats;
+  record_class<Stats>(module, "ServerStats", "Counts and latencies since the start.")
+      .def_ro("name", &Stats::name)
+      .def_ro("accepted", &Stats::accepted)
+      .def_ro("succeeded", &Stats::succeeded)
+      .def_ro("failed", &Stats::failed)
+      .def_ro("expired", &Stats::expired)
+      .def_ro("cancelled", &Stats::cancelled)
+      .def_ro("refused", &Stats::refused)
+      .def_ro("queued_rows", &Stats::queued_rows)
+      .def_ro("batches", &Stats::batches)
+      .def_ro("batched_rows", &Stats::batched_rows)
+      .def_ro("p50_seconds", &Stats::p50_seconds)
+      .def_ro("p90_seconds", &Stats::p90_seconds)
+      .def_ro("p99_seconds", &Stats::p99_seconds)
+      .def_ro("total_seconds", &Stats::total_seconds)
+      .def_ro("failures", &Stats::failures)
+      .def_ro("healthy", &Stats::healthy);
+  module.def("to_prometheus", to_prometheus, "servers"_a,
+             "Their statistics in Prometheus's text format.");
+}
+
+}  // namespace
+
+void bind_server(nb::module_& module) {
+  bind_server_values(module);
+  using Shared = const std::shared_ptr<Server>&;
+  const ServerOptions usual;
+  nb::class_<Server>(module, "Server",
+                     "Answers any thread's requests, in batches that form by themselves.")
+      .def(nb::new_(&make_server), "replicas"_a, "inputs"_a, "weights"_a, "model"_a, nb::kw_only(),
+           "name"_a = usual.name, "max_batch"_a = usual.max_batch, "delay"_a = usual.delay.count(),
+           "queue_rows"_a = usual.queue_rows, "when_full"_a = usual.when_full,
+           "weight_ranks"_a = nb::tuple(), "max_length"_a = nb::none(),
+           "max_tokens"_a = usual.max_tokens,
+           "It records `model(weights, inputs)`. With `max_length`, requests are sequences, and "
+           "the model also gets a Packing.")
+      .def("submit", submit, "inputs"_a, nb::kw_only(), "deadline"_a = nb::none(), "priority"_a = 0,
+           "cancel"_a = nb::none(),
+           "Copies a list of arrays, or one array. The deadline is a time of `time.monotonic`.")
+      .def("swap_weights", &Server::swap_weights, "weights"_a, unlocked,
+           "A request sees the old weights or the new, never a mix.")
+      .def(
+          "drain", [](Shared self) { interruptibly([self] { self->drain(); }); },
+          "Refuses later requests, and waits for all others.")
+      .def(
+          "stop", [](Shared self) { interruptibly([self] { self->stop(); }); },
+          "The same, but it fails those in the queue.")
+      .def("stats", &Server::stats, unlocked, "Since the start.")
+      .def("__enter__",
+           [](nb::handle self) { return nb::borrow<nb::typed<nb::object, Server>>(self); })
+      .def("__exit__", [](Shared self, const nb::args& /*exception*/) {
+        interruptibly([self] { self->drain(); });
+      });
+}
+
+}  // namespace troupe::python
