@@ -21,6 +21,7 @@ ON_GPU = [
     "small_ops",
     "train",
     "gpt",
+    "python",
     "kernels",
     "ops",
     "attention",
@@ -32,7 +33,7 @@ ON_GPU = [
     "encoder",
 ]
 ANYWHERE = ["idle", "soak", "scaling"]
-WITH_TORCH = ["small_ops", "train", "kernels"]
+WITH_TORCH = ["small_ops", "train", "python", "kernels"]
 # These have peers of their own, which can read what the C++ program has printed.
 WITH_OWN_PEER = ["gpt", "ops", "attention", "encoder"]
 Row = dict[str, Any]
@@ -50,6 +51,12 @@ def find_gpus() -> list[str]:
 
 def commands(program: Path, gpu_count: int) -> list[list[str]]:
     """On one card, some run on stand-in GPUs, without the checks that would slow them."""
+    if program.name == "python":
+        build = program.parents[1]
+        own = build / "python-tools" / "bin" / "python"
+        python = str(own) if own.exists() else sys.executable
+        script = Path(__file__).with_name("from_python.py")
+        return [["env", f"PYTHONPATH={build / 'python'}", python, "-B", str(script)]]
     if program.name not in ("between", "layouts") or gpu_count > 1:
         return [[str(program)]]
     script = Path(__file__).resolve().parents[1] / "scripts" / "stand_in.sh"

@@ -97,6 +97,10 @@ def targets(results: Results) -> Iterator[Target]:
     for workload, eager_share in (("gpt2", 0.75), ("tiny", 0.12), ("llama", None)):
         yield between(workload, "troupe", "torch", at_most=eager_share)
 
+    yield between("python send", "troupe", "torch", at_most=0.25)
+    yield between("python train small", "troupe", "torch", at_most=0.15)
+    yield between("gpt2", "troupe from Python", "troupe recorded", at_most=1.02)
+
     yield between("serve 1 p50", "troupe", "libtorch", at_most=0.6)
     yield between("serve 12", "troupe", "libtorch", at_least=3)
     yield between("serve 64", "troupe", "libtorch", at_least=5)

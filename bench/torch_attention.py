@@ -8,9 +8,10 @@ import sys
 import warnings
 
 import torch
+from reporting import report
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch_inputs import Case, InputMaker, is_right, read_cases
-from torch_peer import Work, as_graph, device_seconds, report
+from torch_peer import Work, as_graph, device_seconds
 
 KERNELS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 

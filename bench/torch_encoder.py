@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch_peer import ROUNDS, as_graph, report, require_close, wall_seconds
+from reporting import report
+from torch_peer import ROUNDS, as_graph, require_close, wall_seconds
 
 LAYERS, HEADS, WIDTH, VOCABULARY, SHORTEST, LONGEST = 6, 12, 384, 30_522, 8, 128
 Pair = tuple[torch.Tensor, torch.Tensor]

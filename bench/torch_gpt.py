@@ -12,8 +12,9 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
+from reporting import report
 from torch_inputs import Case, read_cases, scrambled
-from torch_peer import Work, as_graph, report, wall_seconds
+from torch_peer import Work, as_graph, wall_seconds
 
 STEPS_IN_A_MEAN = 10
 

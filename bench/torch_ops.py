@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as functional
+from reporting import report
 from torch_inputs import Case, InputMaker, is_right, read_cases
-from torch_peer import report
 
 aten = torch.ops.aten
 Tensors = list[torch.Tensor]

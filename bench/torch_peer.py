@@ -5,23 +5,15 @@ Without a GPU it prints nothing.
 """
 
 import copy
-import json
 import sys
 import time
 from collections.abc import Callable
 
 import torch
+from reporting import report
 
 Work = Callable[[], object]
 ROUNDS = 7
-
-
-def report(workload: str, peer: str, unit: str, samples: list[float]) -> None:
-    ordered = sorted(samples)
-    shares = {"low": 0.1, "median": 0.5, "high": 0.9}
-    line = {key: ordered[int(at * (len(ordered) - 1))] for key, at in shares.items()}
-    names = {"workload": workload, "peer": peer, "unit": unit}
-    print(json.dumps(names | line | {"mean": sum(ordered) / len(ordered)}), flush=True)
 
 
 def require_close(got: torch.Tensor, wanted: torch.Tensor, share: float) -> None:
@@ -113,7 +105,7 @@ def training_step(
     return step
 
 
-def train_network(name: str, widths: list[int], sigmoid: bool) -> None:
+def train_network(name: str, widths: list[int], sigmoid: bool, only_eager: bool = False) -> None:
     start = torch.nn.Sequential()
     for inputs, outputs in zip(widths, widths[1:], strict=False):
         if len(start) > 0:
@@ -129,7 +121,7 @@ def train_network(name: str, widths: list[int], sigmoid: bool) -> None:
 
     exact = copy.deepcopy(start).double()
     wall_seconds(training_step(exact, x.double(), labels, compiled=False), 3)
-    for peer in ("torch", "torch graph", "torch compiled graph"):
+    for peer in ["torch"] if only_eager else ["torch", "torch graph", "torch compiled graph"]:
         model = copy.deepcopy(start)
         step = training_step(model, x, labels, compiled="compiled" in peer)
         work = as_graph(step) if "graph" in peer else step
@@ -145,6 +137,21 @@ def train() -> None:
     train_network("train small", [784, 512, 512, 10], sigmoid=False)
     train_network("train speech", [440, *[2048] * 6, 3000], sigmoid=True)
     torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def python() -> None:
+    x, y = torch.zeros(1024).cuda(), torch.ones(1024).cuda()
+    times = []
+    with torch.inference_mode():
+        for _ in range(200):
+            start = time.perf_counter()
+            for _ in range(200):
+                x + y
+            times.append(1e6 * (time.perf_counter() - start) / 200)
+            torch.cuda.synchronize()
+    report("python send", "torch", "us an op", times)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    train_network("python train small", [784, 512, 512, 10], sigmoid=False, only_eager=True)
 
 
 def kernel(op: str, x: torch.Tensor) -> tuple[Work, torch.Tensor]:
@@ -179,7 +186,7 @@ def kernels() -> None:
 def main() -> None:
     if not torch.cuda.is_available():
         return
-    parts = {part.__name__: part for part in (small_ops, train, kernels)}
+    parts = {part.__name__: part for part in (small_ops, train, python, kernels)}
     for name in sys.argv[1:]:
         if name in parts:
             parts[name]()
