@@ -18,7 +18,8 @@ set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} INSTA
 foreach(name __init__.py py.typed)
   configure_file(troupe/${name} ${package}/${name} COPYONLY)
 endforeach()
-nanobind_add_stub(python_stubs MODULE troupe._core OUTPUT ${package}/_core.pyi
+# To nanobind, the names of in-place ops look private.
+nanobind_add_stub(python_stubs INCLUDE_PRIVATE MODULE troupe._core OUTPUT ${package}/_core.pyi
   PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR} PATTERN_FILE ${CMAKE_CURRENT_SOURCE_DIR}/stub_patterns.txt
   DEPENDS _core stub_patterns.txt)
 

@@ -77,6 +77,10 @@ struct Converted {
   // NOLINTEND(bugprone-unchecked-optional-access)
 
   std::optional<T> held;
+
+ private:
+  friend Caster;
+  Converted() = default;
 };
 
 [[noreturn]] void reject_result(const Held& function, nb::handle result, const char* wanted);
@@ -188,7 +192,7 @@ struct type_caster<troupe::Losses> : troupe_caster<troupe::Losses> {
 
 template <>
 struct type_caster<troupe::HostArray> : troupe_caster<troupe::HostArray> {
-  static constexpr auto Name = const_name("numpy.typing.NDArray[typing.Any]");
+  static constexpr auto Name = const_name("NDArray[typing.Any]");
   static constexpr auto dump = troupe::python::to_numpy;
 };
 

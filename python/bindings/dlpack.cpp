@@ -51,8 +51,8 @@ std::pair<int, int> device_of(const Tensor& x) {
 
 // The protocol's 1 and 2 are also CUDA's handles for its two default streams.
 void* stream_of(std::optional<std::intptr_t> number) {
-  return reinterpret_cast<void*>(
-      std::max<std::intptr_t>(number.value_or(0), 0));  // NOLINT(performance-no-int-to-ptr)
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<void*>(std::max<std::intptr_t>(number.value_or(0), 0));
 }
 
 // Lending waits in these cases, and could not be interrupted.

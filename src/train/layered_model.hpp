@@ -10,7 +10,7 @@ struct LayeredModel {
 
   /// One layer, which sees all weights.
   explicit LayeredModel(Last forward);
-  explicit LayeredModel(std::vector<DataParallel::Layer> layers);
+  explicit LayeredModel(std::vector<DataParallel::Layer> given);
 
   /// By layer.
   std::vector<std::vector<std::string>> seen;

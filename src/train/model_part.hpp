@@ -14,7 +14,7 @@ struct ModelPart {
   using Visit = std::function<void(const FlatLayout::Entry& entry, const Tensor& values)>;
 
   /// It starts with the initial values of rank 0's process. `cuts` has one shard, or one a rank.
-  ModelPart(Group group, const Settings& settings, const std::vector<Parameter>& parameters,
+  ModelPart(Group members, const Settings& settings, const std::vector<Parameter>& parameters,
             const std::vector<Parameter>& buffers, FlatCuts cuts = {});
 
   bool is_sharded() const { return layout->shards > 1; }

@@ -2,6 +2,7 @@
 #include "train/reducer.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 #include <troupe/troupe.hpp>
 
@@ -13,11 +14,11 @@ Reducer::Reducer(const ModelGrid& grid, bool learns)
     : grid_(grid), bucket_of_(grid.parts.size()), header_buckets_(grid.parts.size()) {
   for (std::size_t part = grid.parts.size(); part-- > 0;) {
     const auto own = grid.parts[part].layout->trained_buckets();
-    for (auto bucket = own.rbegin(); bucket != own.rend(); ++bucket) {
-      for (const std::size_t parameter : bucket->parameters)
+    for (const auto& bucket : std::views::reverse(own)) {
+      for (const std::size_t parameter : bucket.parameters)
         bucket_of_[part][parameter] = buckets_.size();
       order_.push_back(buckets_.size());
-      buckets_.push_back({part, *bucket, bucket->parameters.size()});
+      buckets_.push_back({part, bucket, bucket.parameters.size()});
     }
     header_buckets_[part] = order_.back();
     buckets_.back().span.begin = 0;

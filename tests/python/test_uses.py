@@ -11,12 +11,14 @@ import troupe
 ROOT = Path(__file__).resolve().parents[2]
 
 
-def test_every_public_op_is_there_with_a_docstring():
+def test_every_public_op_is_there_with_a_docstring_and_a_stub():
     headers = [*(ROOT / "include/troupe/ops").glob("*.hpp"), ROOT / "include/troupe/random.hpp"]
     declaration = r"^(?!inline|using|class|struct|enum|template|namespace)[\w:<>]+ (\w+)\("
     names = {name for h in headers for name in re.findall(declaration, h.read_text("utf-8"), re.M)}
     assert len(names) > 90
     assert [name for name in names if "\n\n" not in getattr(troupe, name).__doc__] == []
+    stubs = Path(troupe.__file__).with_name("_core.pyi").read_text("utf-8")
+    assert names <= set(re.findall(r"^def (\w+)", stubs, re.M))
 
 
 def test_streams_guards_and_collectives(runtime):

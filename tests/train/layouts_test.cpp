@@ -81,9 +81,9 @@ TEST_P(Layouts, ACheckpointResumesOnAnyOther) {
 
 TEST_P(Layouts, NoWorkerEverHoldsTheWholeOfAShardedState) {
   const Group world = start({.workers = 4}).world();
-  std::vector<Parameter> parameters;
+  std::vector<Parameter> parameters(16);
   for (int i = 0; i < 16; ++i)
-    parameters.push_back({std::to_string(i), broadcast_to(worker().full({}, i), {mebibyte / 4})});
+    parameters[i] = {std::to_string(i), broadcast_to(worker().full({}, i), {mebibyte / 4})};
   DataParallel trainer(world, parameters,
                        [](const Weights& w, const Tensors& in) { return in[0] * sum(w["3"]); },
                        {.optimizer = AdamW{},
