@@ -285,6 +285,25 @@ TEST_P(Programs, BadArgumentsSayWhatToChange) {
   EXPECT_FAILS(stopped, program.run(), "mine");
 }
 
+TEST_P(Programs, ACheckOfIndicesFollowsItsArgumentsAndReportsToItsOwnRun) {
+  const std::array tables{worker().full({mebibyte}, 1), worker().full({mebibyte}, 2)};
+  const Tensor index = worker().zeros({1}, DType::i32), out = worker().zeros({1});
+  const Program program =
+      record({tables[0]}, [&] { mul(gather_rows(tables[0], index), 10, into(out)); });
+  for (const int which : {0, 0, 0, 1, 1, 0}) {
+    program.run({tables[which]});
+    EXPECT_THAT(floats(out), ElementsAre(10 * (which + 1)));
+  }
+  Tensors results;
+  for (const int at : {0, -1, 0, 0}) {
+    fill_(index, at);
+    program.run();
+    results.push_back(clone(out));
+  }
+  EXPECT_FAILS(bad_index, floats(results[1]), "index -1");
+  for (const int good : {0, 2, 3}) EXPECT_THAT(floats(results[good]), ElementsAre(10));
+}
+
 TEST_P(Programs, TunedProductsGiveTheSameValues) {
   start({.workers = 1, .tune_products = true});
   const Tensor a = worker().full({48, 200}, 0.5);

@@ -127,7 +127,20 @@ void GraphRun::update(Variant& variant) {
   const auto again = [this](std::size_t node, DeviceStream& queue) {
     enqueue_node(node, queue, nullptr);
   };
-  for (const int node : piece_.varying) resources_.device().update_node(graph, node, again);
+  variant.updated_with.resize(piece_.varying.size());
+  std::vector<const void*> addresses;
+  for (std::size_t i = 0; i < piece_.varying.size(); ++i) {
+    const Node& node = piece_.nodes[piece_.varying[i]];
+    addresses.clear();
+    if (node.index_limit >= 0 && node.draw < 0) {
+      addresses.push_back(flags_[i].get());
+      for (const View& view : views_of(node)) addresses.push_back(view.data);
+      if (addresses == variant.updated_with[i]) continue;
+    }
+    variant.updated_with[i].clear();
+    resources_.device().update_node(graph, piece_.varying[i], again);
+    variant.updated_with[i] = addresses;
+  }
   for (const int node : std::vector(graph.provisional))
     resources_.device().update_node(graph, node, again);
 }

@@ -24,6 +24,9 @@ class GraphRun {
     std::shared_ptr<Communicator> communicator;
     std::shared_ptr<DeviceGraph> graph;
     HostFunctions host_functions;
+    /// For each varying node that only checks indices: the flag and the memory of its latest
+    /// update.
+    std::vector<std::vector<const void*>> updated_with;
   };
 
   GraphRun(Executor& executor, const RunContext& run, std::size_t index);

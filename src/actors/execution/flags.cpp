@@ -37,6 +37,7 @@ Flag* Flags::take_free(std::size_t count) {
   const std::lock_guard lock(free_->mutex);
   std::vector<Flag*>& free = free_->by_count[count];
   if (free.empty()) return nullptr;
+  std::ranges::pop_heap(free, std::greater{});
   Flag* flags = free.back();
   free.pop_back();
   return flags;
@@ -59,7 +60,9 @@ FlagRef Flags::take(std::size_t count) {
   std::uninitialized_fill_n(flags, count, Flag{});
   return {flags, [free = free_, count](Flag* returned) {
             const std::lock_guard lock(free->mutex);
-            free->by_count[count].push_back(returned);
+            std::vector<Flag*>& heap = free->by_count[count];
+            heap.push_back(returned);
+            std::ranges::push_heap(heap, std::greater{});
           }};
 }
 

@@ -32,7 +32,8 @@ class Flags {
  private:
   struct Free {
     std::mutex mutex;
-    /// By their number, a power of two.
+    /// By their number, a power of two. The lowest address goes first, so that a program which is
+    /// run again gets the same ones, and its graph needs no update.
     std::map<std::size_t, std::vector<Flag*>> by_count;
   };
 
