@@ -5,10 +5,12 @@
 
 namespace troupe::detail::kernels {
 
-/// A team takes N columns of one sequence, and shares out its tokens.
+/// A team takes N columns of one sequence, and shares out its tokens. Or one thread takes them all.
 template <class T, int N>
 struct PoolColumns {
   using W = Wide<T>;
+
+  TROUPE_SHARED void operator()(Index job) const { (*this)(LoneThread<false>{}, job); }
 
   template <class Team>
   TROUPE_SHARED void operator()(const Team& team, Index job) const {
@@ -62,9 +64,13 @@ void run(Machine& machine, const op::Pool& pool, Views views, Flag* flag) {
   const bool reads_all = pool.kind == Pooling::mean || pool.kind == Pooling::max;
   with_floating(views[0].type, [&]<class T>(T) {
     const auto take = [&]<int N>(std::integral_constant<int, N> /*columns*/) {
-      machine.rows(sequences * (views[1].size(1) / N), reads_all ? tokens / sequences : 1,
-                   PoolColumns<T, N>{Rows<T>(views[0]), Rows<T>(views[1]),
-                                     Indices(views[2], tokens + 1, flag), pool.kind});
+      const PoolColumns<T, N> body{Rows<T>(views[0]), Rows<T>(views[1]),
+                                   Indices(views[2], tokens + 1, flag), pool.kind};
+      const Index jobs = sequences * (views[1].size(1) / N),
+                  length = reads_all ? tokens / sequences : 1;
+      // Lone threads read adjacent columns. That is best, if there are enough to fill a GPU.
+      length <= 8 || (length <= 256 && jobs >= 1 << 16) ? machine.each(jobs, body)
+                                                        : machine.rows(jobs, length, body);
     };
     constexpr int n = pack_size<T>;
     is_in_packs(views[0], n) && is_in_packs(views[1], n) ? take(std::integral_constant<int, n>{})
