@@ -2,7 +2,7 @@
 
 function(troupe_require variable package)
   if(NOT ${variable})
-    message(FATAL_ERROR "${variable} was not found. Install ${package}, or let ./run do it.")
+    message(FATAL_ERROR "A package is missing: ${package}. Install it, or let ./run do that.")
   endif()
 endfunction()
 
