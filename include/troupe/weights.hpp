@@ -25,6 +25,8 @@ class Weights {
   Weights within(std::string_view prefix) const;
   /// The same, all on one worker. Those that are elsewhere are copied.
   Weights to(const Worker& worker) const;
+  /// Each of them, under the name that finds it here. `save_safetensors` takes this.
+  NamedTensors all() const;
 
  private:
   std::shared_ptr<const NamedTensors> tensors_;

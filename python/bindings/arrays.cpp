@@ -26,6 +26,9 @@ DType type_of(nb::handle array) {
   // Two C types may have 64 bits.
   const auto* const found = std::ranges::find(numpy_names, name == "longlong" ? "int64" : name);
   if (found != numpy_names.end()) return static_cast<DType>(found - numpy_names.begin());
+  if (name == "object_")
+    throw Error(ErrorCode::invalid_argument,
+                "an array must hold numbers, not None or other objects");
   throw Error(ErrorCode::invalid_argument,
               "troupe has no type like NumPy's " + name + "; convert the array with astype");
 }
@@ -46,11 +49,14 @@ HostArray to_host_array(nb::handle array, std::optional<DType> type) {
   return {data, shape, own};
 }
 
+nb::object as_list(nb::handle arrays) {
+  if (is_list_or_tuple(arrays)) return nb::borrow(arrays);
+  return nb::make_tuple(arrays);
+}
+
 HostArrays to_host_arrays(nb::handle arrays) {
-  if (!nb::isinstance<nb::list>(arrays) && !nb::isinstance<nb::tuple>(arrays))
-    return to_host_arrays(nb::make_tuple(arrays));
   HostArrays copies;
-  for (const nb::handle each : arrays) {
+  for (const nb::handle each : as_list(arrays)) {
     const HostArray shared = to_host_array(each);
     std::ranges::copy(shared.bytes(),
                       copies.emplace_back(shared.shape(), shared.dtype()).bytes().begin());
@@ -73,6 +79,8 @@ nb::object to_numpy(const HostArray& array) {
                                                    owner);
   return numpy().attr("ndarray")(array.shape(), type, bytes);
 }
+
+bool is_numpy_array(nb::handle object) { return nb::isinstance(object, numpy().attr("ndarray")); }
 
 bool is_numpy_scalar(nb::handle object) {
   return nb::isinstance(object, numpy().attr("generic")) &&

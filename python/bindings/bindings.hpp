@@ -35,6 +35,12 @@ void bind_dlpack(nb::module_& module, nb::class_<Tensor>& tensor);
 /// While the result lives, closing the worker's runtime leaves its memory alone.
 std::shared_ptr<void> keep_memory_of(const Worker& worker);
 
+/// With the GIL. Lets each server that uses one of these workers answer its queue.
+void drain_servers_on(const std::vector<Worker>& workers);
+
+/// It takes no number in the place of a member, so `zeros(4, 8)` is an error.
+inline auto enum_argument(const char* name) { return nb::arg(name).noconvert(); }
+
 using MaybeTensor = std::optional<Tensor>;
 inline Tensor or_undefined(const MaybeTensor& tensor) { return tensor.value_or(Tensor()); }
 

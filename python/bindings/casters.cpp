@@ -2,13 +2,6 @@
 #include "casters.hpp"
 
 namespace troupe::python {
-namespace {
-
-bool is_list_or_tuple(nb::handle object) {
-  return nb::isinstance<nb::list>(object) || nb::isinstance<nb::tuple>(object);
-}
-
-}  // namespace
 
 std::optional<Shape> load_shape(nb::handle object) {
   std::vector<std::int64_t> sizes(1);

@@ -104,12 +104,12 @@ void bind_data_parallel(nb::module_& module) {
   const DataParallelOptions usual;
   trainer
       .def(nb::new_(&make_trainer), "group"_a, "parameters"_a, "model"_a, nb::kw_only(),
-           "by_hand"_a = false, "optimizer"_a = nb::none(), "compute"_a = usual.compute,
-           "clip_norm"_a = nb::none(), "bucket_bytes"_a = usual.bucket_bytes,
-           "record"_a = usual.record, "groups"_a = nb::tuple(), "buffers"_a = nb::none(),
-           "stages"_a = usual.stages, "stage_layers"_a = nb::tuple(), "split"_a = nb::tuple(),
-           "micro_batches"_a = nb::none(), "schedule"_a = usual.schedule,
-           "shard_optimizer"_a = usual.shard_optimizer,
+           "by_hand"_a = false, "optimizer"_a = nb::none(),
+           enum_argument("compute") = usual.compute, "clip_norm"_a = nb::none(),
+           "bucket_bytes"_a = usual.bucket_bytes, "record"_a = usual.record,
+           "groups"_a = nb::tuple(), "buffers"_a = nb::none(), "stages"_a = usual.stages,
+           "stage_layers"_a = nb::tuple(), "split"_a = nb::tuple(), "micro_batches"_a = nb::none(),
+           enum_argument("schedule") = usual.schedule, "shard_optimizer"_a = usual.shard_optimizer,
            "`model` is a list of layers, or `model(weights, shard)` returns a loss for each item, "
            "or those and their count. "
            "With `by_hand`, it takes a Replica in the place of the weights, and writes the "

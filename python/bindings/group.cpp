@@ -10,7 +10,7 @@ void bind_group(nb::module_& module) {
       .value("min", ReduceOp::min)
       .value("max", ReduceOp::max)
       .value("product", ReduceOp::product);
-  const auto op = "op"_a = ReduceOp::sum;
+  const auto op = enum_argument("op") = ReduceOp::sum;
   const auto out = "out"_a = nb::tuple();
   nb::class_<Group>(
       module, "Group",

@@ -137,8 +137,9 @@ void bind_networks(nb::module_& module) {
           "linear",
           [](const Tensor& x, const Tensor& weight, const MaybeTensor& bias, Activation activation,
              const Into& out) { return linear(x, weight, or_undefined(bias), activation, out); },
-          "x"_a, "weight"_a, optional_argument("bias"), "activation"_a = Activation::none,
-          nb::kw_only(), out, unlocked, "activation(x @ weight.T + bias).")
+          "x"_a, "weight"_a, optional_argument("bias"),
+          enum_argument("activation") = Activation::none, nb::kw_only(), out, unlocked,
+          "activation(x @ weight.T + bias).")
       .def("dropout", dropout, "x"_a, "p"_a, optional_argument("generator"), nb::kw_only(),
            optional_argument("y"), optional_argument("mask"), unlocked,
            "Zeroes each element with probability p, and divides the rest by 1 - p.")

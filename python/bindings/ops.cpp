@@ -36,7 +36,7 @@ void bind_moves(nb::module_& module) {
       .def("clone", nb::overload_cast<const Tensor&>(troupe::clone), "x"_a, unlocked,
            "A new, contiguous copy.")
       .def("contiguous", contiguous, "x"_a, unlocked, "`x` if it is contiguous, or else a clone.")
-      .def("cast", troupe::cast, "x"_a, "dtype"_a, unlocked,
+      .def("cast", troupe::cast, "x"_a, enum_argument("dtype"), unlocked,
            "A new tensor of another type. Floats go to integers by truncating and saturating.")
       .def("fill_", fill_, "x"_a, "value"_a, unlocked, "Sets every element.")
       .def("arange_", arange_, "x"_a, "start"_a = 0, "step"_a = 1, unlocked,
@@ -97,8 +97,8 @@ void bind_reductions(nb::module_& module) {
   module
       .def("cumsum", cumsum, "x"_a, "axis"_a = -1, nb::kw_only(), out, unlocked,
            "The running sums along an axis.")
-      .def("pool_sequences", pool_sequences, "x"_a, "starts"_a, "kind"_a = Pooling::mean,
-           nb::kw_only(), out, unlocked,
+      .def("pool_sequences", pool_sequences, "x"_a, "starts"_a,
+           enum_argument("kind") = Pooling::mean, nb::kw_only(), out, unlocked,
            "One row for each of the sequences that are packed end to end.")
       .def(
           "max_with_position",
@@ -125,7 +125,7 @@ void bind_ops(nb::module_& module) {
              std::optional<DType> type,
              const Into& out) { return matmul(a, b, {alpha, beta, tf32, type}, out); },
           "a"_a, "b"_a, nb::kw_only(), "alpha"_a = 1.0, "beta"_a = 0.0, "tf32"_a = nb::none(),
-          "dtype"_a = nb::none(), out, unlocked, "alpha (a @ b) + beta out.")
+          enum_argument("dtype") = nb::none(), out, unlocked, "alpha (a @ b) + beta out.")
       .def("random_", random_, "x"_a, "distribution"_a, generator, unlocked,
            "Fills it, from `generator` or from its worker's own.")
       .def(

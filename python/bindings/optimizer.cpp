@@ -33,15 +33,15 @@ void bind_loader(nb::module_& module) {
   nb::class_<Loader>(module, "Loader",
                      "Batches without end, each a list with a shard for every worker. One thread "
                      "at a time may use it.")
-      .def(nb::new_([](const Place& group, const std::vector<ArrayLike>& arrays, std::int64_t batch,
+      .def(nb::new_([](const Place& group, const ArrayLike& arrays, std::int64_t batch,
                        bool shuffle, std::uint64_t seed, int prefetch) {
              HostArrays shared;
-             for (const ArrayLike& array : arrays) shared.push_back(to_host_array(array));
+             for (const nb::handle array : as_list(arrays)) shared.push_back(to_host_array(array));
              return make_unlocked<Loader>(group_of(group), std::move(shared),
                                           LoaderOptions{batch, shuffle, seed, prefetch});
            }),
            "group"_a, "arrays"_a, nb::kw_only(), batch, shuffle, seed, prefetch,
-           "Each array has a row for each sample, and must not change.")
+           "Of a list of arrays, or one. Each has a row for each sample, and must not change.")
       .def(nb::new_([](const Place& group, std::int64_t size, const Callable& source,
                        std::int64_t batch, bool shuffle, std::uint64_t seed, int prefetch) {
              return make_unlocked<Loader>(group_of(group), size,
@@ -76,6 +76,11 @@ void bind_optimizer(nb::module_& module) {
   nb::class_<Weights>(module, "Weights", "A model's weights and buffers, by name.")
       .def(nb::init<NamedTensors>(), "tensors"_a)
       .def("__getitem__", &Weights::operator[], "name"_a, nb::rv_policy::copy)
+      .def("__iter__",
+           [](const Weights& self) {
+             return nb::typed<nb::iterator, std::string>(nb::iter(nb::cast(self.all())));
+           })
+      .def("all", &Weights::all, "As a dict.")
       .def("within", &Weights::within, "prefix"_a, "The same, with this put before every name.")
       .def("to", &Weights::to, "worker"_a, unlocked, "The same, all on one worker.");
 
@@ -91,8 +96,9 @@ void bind_optimizer(nb::module_& module) {
                  parameters, OptimizerOptions{method.value_or(Sgd{}), compute, clip_norm, groups,
                                               buffers.value_or(std::vector<Parameter>{})});
            }),
-           "parameters"_a, nb::kw_only(), "optimizer"_a = nb::none(), "compute"_a = DType::f32,
-           "clip_norm"_a = nb::none(), "groups"_a = nb::tuple(), "buffers"_a = nb::none(),
+           "parameters"_a, nb::kw_only(), "optimizer"_a = nb::none(),
+           enum_argument("compute") = DType::f32, "clip_norm"_a = nb::none(),
+           "groups"_a = nb::tuple(), "buffers"_a = nb::none(),
            "By default it is `Sgd()`. `compute` is the type that the model sees.")
       .def("weight", &Optimizer::weight, "name"_a, nb::rv_policy::copy, "In the compute type.")
       .def("gradient", &Optimizer::gradient, "name"_a, nb::rv_policy::copy,

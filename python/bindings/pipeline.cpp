@@ -65,7 +65,7 @@ void bind_pipeline(nb::module_& module) {
           "submit", &Pipeline::submit, "inputs"_a, unlocked,
           "Sends a micro-batch through the forward passes. It waits while the first queue is full.")
       .def("train", &Pipeline::train, "inputs"_a, "targets"_a = nb::tuple(),
-           "schedule"_a = PipelineSchedule::one_forward_one_backward, unlocked,
+           enum_argument("schedule") = PipelineSchedule::one_forward_one_backward, unlocked,
            "Sends both passes of all the micro-batches, and returns a future for each.")
       .def(
           "take_report",

@@ -41,7 +41,9 @@ class RuntimeHandle {
 
   void close() const {
     if (open_->is_closed) return;
-    for (const Worker& worker : get()->workers()) wait_until_idle(worker);
+    const std::vector<Worker> workers = get()->workers();
+    drain_servers_on(workers);
+    for (const Worker& worker : workers) wait_until_idle(worker);
     open_->is_closed = true;
     destroy_closed();
   }
@@ -178,10 +180,11 @@ void bind_runtime(nb::module_& module) {
   nb::class_<RuntimeHandle>(
       module, "Runtime", "The owner of the workers. It lives until it is closed, or Python exits.")
       .def("__init__", open_runtime, "workers"_a = usual.workers, nb::kw_only(),
-           "backend"_a = usual.backend, "gpus"_a = nb::tuple(), "split_sms"_a = usual.split_sms,
-           "simulated_gpus"_a = usual.simulated_gpus, "peer_access"_a = usual.peer_access,
-           "tf32"_a = usual.tf32, "cache_buffers"_a = usual.cache_buffers, "fuse"_a = usual.fuse,
-           "compile"_a = usual.compile, "graphs"_a = usual.graphs,
+           enum_argument("backend") = usual.backend, "gpus"_a = nb::tuple(),
+           "split_sms"_a = usual.split_sms, "simulated_gpus"_a = usual.simulated_gpus,
+           "peer_access"_a = usual.peer_access, "tf32"_a = usual.tf32,
+           "cache_buffers"_a = usual.cache_buffers, "fuse"_a = usual.fuse,
+           enum_argument("compile") = usual.compile, "graphs"_a = usual.graphs,
            "tune_products"_a = usual.tune_products, "limits"_a = nb::none(), "mpi"_a = usual.mpi,
            "peer_timeout"_a = usual.peer_timeout.count(), "watchdog"_a = usual.watchdog.count(),
            "on_worker_failure"_a = nb::none(), "check"_a = nb::none(), "trace"_a = nb::none(),
@@ -189,7 +192,7 @@ void bind_runtime(nb::module_& module) {
            "collectives_in_graphs"_a = usual.collectives_in_graphs, "cudnn"_a = usual.cudnn,
            "By default it has a worker for each GPU, or two on the host. Times are in seconds.")
       .def("close", &RuntimeHandle::close,
-           "Waits for the work that was sent, and ends the workers.")
+           "Drains its servers, waits for the work that was sent, and ends the workers.")
       .def("__enter__",
            [](nb::handle self) { return nb::borrow<nb::typed<nb::object, RuntimeHandle>>(self); })
       .def("__exit__",

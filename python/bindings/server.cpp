@@ -1,8 +1,26 @@
 // The class `Server`. Its model runs in Python only to be recorded, so batches never need the GIL.
+#include <list>
+
 #include "future.hpp"
 
 namespace troupe::python {
 namespace {
+
+struct LiveServer {
+  std::weak_ptr<Server> server;
+  std::vector<Worker> workers{};
+};
+
+// The GIL guards it.
+std::list<LiveServer>& live_servers() {
+  static auto* const all = new std::list<LiveServer>;
+  all->remove_if([](const LiveServer& each) { return each.server.expired(); });
+  return *all;
+}
+
+void drain(const std::shared_ptr<Server>& server) {
+  interruptibly([server] { server->drain(); });
+}
 
 std::shared_ptr<Server> make_server(const std::vector<Place>& places,
                                     const std::vector<ServerInput>& inputs, const Tensors& weights,
@@ -22,7 +40,11 @@ std::shared_ptr<Server> make_server(const std::vector<Place>& places,
                               max_length.value_or(0),
                               max_tokens};
   const auto make = [&](const auto& own) {
-    return make_unlocked<Server>(replicas, inputs, weights, own, options);
+    auto server = make_unlocked<Server>(replicas, inputs, weights, own, options);
+    LiveServer& live = live_servers().emplace_back(server);
+    for (const Group& replica : replicas)
+      std::ranges::copy(replica.workers(), std::back_inserter(live.workers));
+    return server;
   };
   return max_length
              ? make(to_function<Tensors, const Tensors&, const Tensors&, const Packing&>(model))
@@ -39,6 +61,9 @@ Future<HostArrays> submit(const Server& server, nb::handle inputs, std::optional
     options.deadline = Clock::time_point(
         std::chrono::duration_cast<Clock::duration>(Seconds(std::max(*deadline, 0.0))));
   HostArrays copies = to_host_arrays(inputs);
+  if (std::ranges::any_of(copies, [](const HostArray& each) { return each.shape() == Shape{}; }))
+    throw Error(ErrorCode::invalid_argument,
+                "submit: it takes an array for each input, not numbers; use numpy.array");
   const Unlocked while_sending;
   return server.submit(std::move(copies), options);
 }
@@ -49,7 +74,7 @@ void bind_server_values(nb::module_& module) {
       .value("refuse", WhenFull::refuse);
   nb::class_<ServerInput>(module, "ServerInput",
                           "One input of a model. A request has the shape (rows, *row).")
-      .def(nb::init<Shape, DType>(), "row"_a = nb::tuple(), "dtype"_a = DType::f32);
+      .def(nb::init<Shape, DType>(), "row"_a = nb::tuple(), enum_argument("dtype") = DType::f32);
   tuple_class<Packing>(module, "Packing",
                        "Where each of a batch's sequences starts, and each token's position.")
       .def_ro("starts", &Packing::starts)
@@ -82,6 +107,14 @@ void bind_server_values(nb::module_& module) {
 
 }  // namespace
 
+void drain_servers_on(const std::vector<Worker>& workers) {
+  for (const LiveServer& each : std::list(live_servers())) {
+    const std::shared_ptr<Server> server = each.server.lock();
+    if (server && std::ranges::find_first_of(each.workers, workers) != each.workers.end())
+      drain(server);
+  }
+}
+
 void bind_server(nb::module_& module) {
   bind_server_values(module);
   using Shared = const std::shared_ptr<Server>&;
@@ -90,7 +123,7 @@ void bind_server(nb::module_& module) {
                      "Answers any thread's requests, in batches that form by themselves.")
       .def(nb::new_(&make_server), "replicas"_a, "inputs"_a, "weights"_a, "model"_a, nb::kw_only(),
            "name"_a = usual.name, "max_batch"_a = usual.max_batch, "delay"_a = usual.delay.count(),
-           "queue_rows"_a = usual.queue_rows, "when_full"_a = usual.when_full,
+           "queue_rows"_a = usual.queue_rows, enum_argument("when_full") = usual.when_full,
            "weight_ranks"_a = nb::tuple(), "max_length"_a = nb::none(),
            "max_tokens"_a = usual.max_tokens,
            "It records `model(weights, inputs)`. With `max_length`, requests are sequences, and "
@@ -100,18 +133,14 @@ void bind_server(nb::module_& module) {
            "Copies a list of arrays, or one array. The deadline is a time of `time.monotonic`.")
       .def("swap_weights", &Server::swap_weights, "weights"_a, unlocked,
            "A request sees the old weights or the new, never a mix.")
-      .def(
-          "drain", [](Shared self) { interruptibly([self] { self->drain(); }); },
-          "Refuses later requests, and waits for all others.")
+      .def("drain", drain, "Refuses later requests, and waits for all others.")
       .def(
           "stop", [](Shared self) { interruptibly([self] { self->stop(); }); },
           "The same, but it fails those in the queue.")
       .def("stats", &Server::stats, unlocked, "Since the start.")
       .def("__enter__",
            [](nb::handle self) { return nb::borrow<nb::typed<nb::object, Server>>(self); })
-      .def("__exit__", [](Shared self, const nb::args& /*exception*/) {
-        interruptibly([self] { self->drain(); });
-      });
+      .def("__exit__", [](Shared self, const nb::args& /*exception*/) { drain(self); });
 }
 
 }  // namespace troupe::python

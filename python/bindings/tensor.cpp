@@ -31,17 +31,30 @@ std::string show(const Tensor& x) {
 
 using Binary = Tensor (*)(const Value&, const Value&, const Into&);
 
+// Left to Python, `x == array` would just be False.
+nb::object refuse_array(const Tensor& /*x*/, nb::handle other) {
+  if (is_numpy_array(other) || is_list_or_tuple(other))
+    throw nb::type_error("an operator cannot mix a tensor and an array; upload the array first");
+  return nb::borrow(Py_NotImplemented);
+}
+
 void bind_comparison(nb::class_<Tensor>& tensor, const std::string& name, Binary op) {
-  tensor.def(("__" + name + "__").c_str(),
-             [op](const Tensor& a, const Value& b) { return op(a, b, {}); }, nb::is_operator(),
-             unlocked);
+  const std::string method = "__" + name + "__";
+  tensor
+      .def(
+          method.c_str(), [op](const Tensor& a, const Value& b) { return op(a, b, {}); },
+          nb::is_operator(), unlocked)
+      .def(method.c_str(), refuse_array, nb::is_operator());
 }
 
 void bind_arithmetic(nb::class_<Tensor>& tensor, const std::string& name, Binary op) {
   bind_comparison(tensor, name, op);
-  tensor.def(("__r" + name + "__").c_str(),
-             [op](const Tensor& b, const Value& a) { return op(a, b, {}); }, nb::is_operator(),
-             unlocked);
+  const std::string reflected = "__r" + name + "__";
+  tensor
+      .def(
+          reflected.c_str(), [op](const Tensor& b, const Value& a) { return op(a, b, {}); },
+          nb::is_operator(), unlocked)
+      .def(reflected.c_str(), refuse_array, nb::is_operator());
   tensor.def(("__i" + name + "__").c_str(),
              [op](nb::pointer_and_handle<Tensor> a, const Value& b) {
                {

@@ -13,7 +13,7 @@ Tensor upload(const Worker& worker, const ArrayLike& array, std::optional<DType>
 }  // namespace
 
 void bind_worker(nb::module_& module) {
-  const auto f32 = "dtype"_a = DType::f32;
+  const auto f32 = enum_argument("dtype") = DType::f32;
   nb::class_<Worker>(module, "Worker",
                      "One actor, which owns a GPU, a share of one, or part of the host.")
       .def_prop_ro("index", &Worker::index)
@@ -33,11 +33,11 @@ void bind_worker(nb::module_& module) {
              DType type) {
             return stop ? self.arange(start, *stop, step, type) : self.arange(0, start, step, type);
           },
-          "start"_a, "stop"_a = nb::none(), "step"_a = 1, "dtype"_a = DType::i64, unlocked,
-          "As Python's `range`.")
+          "start"_a, "stop"_a = nb::none(), "step"_a = 1, enum_argument("dtype") = DType::i64,
+          unlocked, "As Python's `range`.")
       .def("random", &Worker::random, "shape"_a, "distribution"_a, f32, "generator"_a = nb::none(),
            unlocked, "Draws from `generator`, or from the worker's own.")
-      .def("upload", upload, "array"_a, "dtype"_a = nb::none(),
+      .def("upload", upload, "array"_a, enum_argument("dtype") = nb::none(),
            "Copies an array of any strides before it returns. By default it keeps NumPy's type.")
       .def("stream", &Worker::stream, "index"_a = 0,
            "Stream 0, or one that `Runtime.reserve_streams` has added.")

@@ -24,13 +24,19 @@ Weights Weights::within(std::string_view prefix) const {
 }
 
 Weights Weights::to(const Worker& worker) const {
-  detail::require_of("Weights", tensors_ != nullptr, "it has been moved from");
   NamedTensors moved;
-  for (const auto& [name, tensor] : *tensors_) {
-    if (name.starts_with(prefix_))
-      moved[name] = tensor.worker() == worker ? tensor : tensor.to(worker);
-  }
+  for (const auto& [name, tensor] : all())
+    moved[prefix_ + name] = tensor.worker() == worker ? tensor : tensor.to(worker);
   return Weights(std::move(moved)).within(prefix_);
+}
+
+NamedTensors Weights::all() const {
+  detail::require_of("Weights", tensors_ != nullptr, "it has been moved from");
+  NamedTensors found;
+  for (const auto& [name, tensor] : *tensors_) {
+    if (name.starts_with(prefix_)) found[name.substr(prefix_.size())] = tensor;
+  }
+  return found;
 }
 
 }  // namespace troupe

@@ -1,5 +1,6 @@
 """Threads, exceptions, Ctrl-C, and the interpreter's exit."""
 
+import operator
 import threading
 import time
 import traceback
@@ -86,6 +87,41 @@ def test_closing_ends_the_work_and_reports_its_failures(backend):
         assert caught.value.code == troupe.ErrorCode.stopped
     del x, worker, values, runtime, caught, action
     assert [error.code for error in errors] == [troupe.ErrorCode.bad_index]
+
+
+def test_closing_answers_the_queues_of_its_own_servers(backend, worker):
+    def serve(place):
+        return troupe.Server([place], [troupe.ServerInput()], [], lambda _, x: x[0] + 1, delay=60)
+
+    other, row = serve(worker), np.ones(1, np.float32)
+    with troupe.Runtime(1, backend=backend) as runtime:
+        server = serve(runtime.worker(0))
+        answer = server.submit(row)
+    assert answer.get()[0] == 2
+    assert other.submit(row, deadline=time.monotonic() + 30).get()[0] == 2
+
+
+def test_habits_from_other_libraries_are_errors_and_not_wrong_answers(worker):
+    x, array = worker.arange(3), np.arange(3)
+    for action in [
+        lambda: worker.zeros(4, 8),
+        lambda: worker.full(2, 3, 4),
+        lambda: worker.upload(array, 1),
+        lambda: troupe.cast(x, 8),
+        lambda: troupe.all_reduce([x], 0),
+    ]:
+        with pytest.raises(TypeError):
+            action()
+    for operation in (operator.eq, operator.ne, operator.lt, operator.add, operator.mul):
+        for pair in [(x, array), (array, x), (x, [0, 1, 2])]:
+            with pytest.raises(TypeError, match="upload"):
+                operation(*pair)
+    assert x not in (None, "x")
+    with pytest.raises(troupe.Error, match="None"):
+        troupe.Loader(worker, [None])
+    server = troupe.Server([worker], [troupe.ServerInput()], [], lambda _, x: x)
+    with pytest.raises(troupe.Error, match="numpy.array"):
+        server.submit([101, 102])
 
 
 def test_callbacks_are_released(worker):

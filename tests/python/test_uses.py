@@ -115,6 +115,19 @@ def test_every_kind_of_trainer_takes_the_same_steps(runtime, worker, tmp_path):
     assert optimizer.stats().get().steps == 4
 
 
+def test_one_array_stands_for_a_list_of_one(worker):
+    samples = np.arange(8).reshape(4, 2)
+    [[rows]] = troupe.Loader(worker, samples, batch=4, shuffle=False).next()
+    assert rows.numpy().tolist() == samples.tolist()
+
+
+def test_weights_can_be_listed_and_saved(worker, tmp_path):
+    weights = troupe.Weights({"a.w": worker.full(1, 3), "b": worker.zeros(1)})
+    assert list(weights) == ["a.w", "b"] and "b" in weights and "b" not in weights.within("a.")
+    troupe.save_safetensors(tmp_path / "part", weights.within("a.").all())
+    assert troupe.SafetensorsFile(tmp_path / "part").read_all() == {"w": 3}
+
+
 def test_a_hand_written_pipeline(runtime):
     def stage(worker, gradient):
         def forward(batch):

@@ -28,6 +28,7 @@ void a_plain_loop() {
   CHECK_VALUES(optimizer.weight("a.w"), {-1, -0.5});
   CHECK_VALUES(optimizer.weights().at(1), {-3, -2});
   CHECK_VALUES(optimizer.named_weights().to(runtime.worker(1))["fixed"], {1, 2});
+  CHECK(optimizer.named_weights().within("a.").all().contains("w"));
   const OptimizerStats stats = optimizer.stats().get();
   CHECK(stats.steps == 1 && stats.skipped_steps == 0);
   CHECK(about_equal(stats.gradient_norm, std::sqrt(50.0)));
