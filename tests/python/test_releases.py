@@ -26,7 +26,8 @@ def promises(node, prefix=""):
             yield from (f"{name}: {arg.arg} at {place}" for place, arg in enumerate(ordered))
             yield from (f"{name}: {arg.arg}" for arg in given.args + given.kwonlyargs)
             defaults = given.defaults + given.kw_defaults
-            for arg, default in zip((ordered + given.kwonlyargs)[::-1], defaults[::-1]):
+            every = ordered + given.kwonlyargs
+            for arg, default in zip(every[::-1], defaults[::-1], strict=False):
                 if default:
                     yield f"{name}: {arg.arg} = {ast.unparse(default)}"
         elif isinstance(item, ast.Assign | ast.AnnAssign):
