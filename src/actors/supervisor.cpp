@@ -138,7 +138,7 @@ bool supervise(SharedState& shared, std::promise<void>& started) {
   for (int i = 0; i < shared.worker_count(); ++i) {
     // A handle to a detached actor must not outlive the system.
     shared.inbox(i).detach();
-    if (!all_ended) states[i].leak_on_stop();
+    states[i].set_leaks(!all_ended);
   }
   stop_actors(self, workers);
   stop_actors(self, {callbacks});

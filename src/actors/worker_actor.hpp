@@ -60,8 +60,8 @@ class WorkerActor {
   /// One of its streams never ended, and may yet touch any worker's memory. Read it after
   /// `Drained`.
   bool has_endless_stream() const { return has_endless_stream_; }
-  /// Makes `Stop` free nothing. Call it between `Drained` and `Stop`.
-  void leak_on_stop() { leaks_ = true; }
+  /// Whether `Stop` must free nothing. Call it between `Drained` and `Stop`.
+  void set_leaks(bool leaks) { leaks_ = leaks; }
 
  private:
   void start();
@@ -74,6 +74,8 @@ class WorkerActor {
   std::exception_ptr error_;
   bool tick_pending_ = false;
   bool drained_ = false;
+  // Both are written whatever their value. That shows ThreadSanitizer, which cannot see into CAF,
+  // that every worker's work comes before any worker's frees.
   std::atomic<bool> has_endless_stream_{false};
   std::atomic<bool> leaks_{false};
 };

@@ -92,6 +92,10 @@ bool WorkerResources::await_streams(Clock::time_point deadline) {
   device_->end_stalls();
   connections_.abort_all();
   try {
+    // The failure may have come after some work was enqueued, but before it was counted.
+    for (Lane lane = 0; lane < timeline_.finished_ticks().size(); ++lane) {
+      if (timeline_.is_own(lane)) timeline_.advance(lane);
+    }
     timeline_.watch_all();
     for (; !timeline_.idle() && Clock::now() < deadline; timeline_.poll())
       std::this_thread::sleep_for(std::chrono::microseconds(200));
