@@ -44,7 +44,7 @@ void WorkerActor::run(caf::event_based_actor* self, const caf::actor& supervisor
   if (drained_) return;
   const RoleScope role(Role::worker, &shared_);
   const WorkerLoop::Pause pause = loop_ ? loop_->run() : WorkerLoop::Pause{.drained = true};
-  if (pause.drained) has_endless_stream_ = has_endless_stream_ || pause.has_endless_stream;
+  if (pause.has_endless_stream) has_endless_stream_ = true;
   // The actor system cannot end while a timer is pending, so the last tick reports instead.
   if (pause.drained && !tick_pending_) {
     drained_ = true;

@@ -59,7 +59,7 @@ class WorkerActor {
   std::exception_ptr error() const { return error_; }
   /// One of its streams never ended, and may yet touch any worker's memory. Read it after
   /// `Drained`.
-  bool has_endless_stream() const { return has_endless_stream_; }
+  bool has_endless_stream() const { return drained_ && has_endless_stream_; }
   /// Whether `Stop` must free nothing. Call it between `Drained` and `Stop`.
   void set_leaks(bool leaks) { leaks_ = leaks; }
 
@@ -73,11 +73,10 @@ class WorkerActor {
   std::unique_ptr<WorkerLoop> loop_;
   std::exception_ptr error_;
   bool tick_pending_ = false;
-  bool drained_ = false;
-  // Both are written whatever their value. That shows ThreadSanitizer, which cannot see into CAF,
-  // that every worker's work comes before any worker's frees.
   std::atomic<bool> has_endless_stream_{false};
-  std::atomic<bool> leaks_{false};
+  // The supervisor always reads the one and writes the other. That shows ThreadSanitizer, which
+  // cannot see into CAF, that every worker's work comes before any worker's frees.
+  std::atomic<bool> drained_{false}, leaks_{false};
 };
 
 }  // namespace troupe::detail
