@@ -180,8 +180,11 @@ void BatchSlot::run(std::size_t size, const std::function<void()>& while_running
   while_running();
 
   // If this thread yielded or slept, it would have to wait for its core behind the clients.
-  const auto spin_end = ServerClock::now() + std::chrono::milliseconds(1);
-  while (spins_ && !futures[0].ready() && ServerClock::now() < spin_end) {
+  if (spins_ && backoff_.should_spin()) {
+    const auto spin_end = ServerClock::now() + std::chrono::milliseconds(1);
+    while (!futures[0].ready() && ServerClock::now() < spin_end) {
+    }
+    backoff_.note_spin(ServerClock::now() >= spin_end);
   }
   std::exception_ptr failure;
   for (std::size_t i = 0; i < futures.size(); ++i) {

@@ -11,6 +11,7 @@
 #include "serve/batch_sizes.hpp"
 #include "serve/model_replica.hpp"
 #include "serve/request.hpp"
+#include "serve/spin_backoff.hpp"
 
 namespace troupe::detail {
 
@@ -63,6 +64,7 @@ class BatchSlot {
   const BatchSizes& sizes_;
   Stream stream_;
   bool spins_;
+  SpinBackoff backoff_;
   Arena arena_;
   /// For sequences, one more input follows the model's: a size's positions, and then its starts.
   std::vector<Staging> inputs_, outputs_;
