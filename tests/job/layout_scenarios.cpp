@@ -67,16 +67,7 @@ void a_layer_that_throws(Runtime& runtime) {
       trainer.step(shard(trainer.group(), {x}), rows);
     };
     step(1);
-    throws = runtime.process() == 1;
-    if (throws) {
-      EXPECT_THROW(step(2), std::runtime_error);
-    } else {
-      step(2);
-    }
-    throws = false;
-    step(1);
-    EXPECT_FAILS(user_function, trainer.take_loss().get(), "boom");
-    EXPECT_TRUE(trainer.clear_error().intact);
+    throw_in_one_process_and_recover(runtime, trainer, throws, step);
     step(4);
     EXPECT_THAT(floats(trainer.weights()[1]), ElementsAre(testing::FloatEq(-5)));
   }

@@ -289,16 +289,7 @@ void a_model_that_throws(Runtime& runtime) {
     EXPECT_THROW(step(1), std::runtime_error);
     throws = false;
     step(1);
-    throws = runtime.process() == 1;
-    if (throws) {
-      EXPECT_THROW(step(2), std::runtime_error);
-    } else {
-      step(2);
-    }
-    throws = false;
-    step(1);
-    EXPECT_FAILS(user_function, trainer.take_loss().get(), "boom");
-    EXPECT_TRUE(trainer.clear_error().intact);
+    throw_in_one_process_and_recover(runtime, trainer, throws, step);
     step(4);
     for (const Tensor& weight : trainer.weights()) EXPECT_THAT(floats(weight), ElementsAre(-2));
   }

@@ -18,4 +18,20 @@ inline void forget_failures(const Runtime& runtime) {
   }
 }
 
+/// The trainer's model throws "boom" while `throws` is set. `step` takes a number of rows.
+template <class Trainer>
+void throw_in_one_process_and_recover(const Runtime& runtime, Trainer& trainer, bool& throws,
+                                      const std::function<void(int)>& step) {
+  throws = runtime.process() == 1;
+  if (throws) {
+    EXPECT_THROW(step(2), std::runtime_error);
+  } else {
+    step(2);
+  }
+  throws = false;
+  step(1);
+  EXPECT_FAILS(user_function, trainer.take_loss().get(), "boom");
+  EXPECT_TRUE(trainer.clear_error().intact);
+}
+
 }  // namespace troupe::test
