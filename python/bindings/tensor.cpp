@@ -38,23 +38,20 @@ nb::object refuse_array(const Tensor& /*x*/, nb::handle other) {
   return nb::borrow(Py_NotImplemented);
 }
 
-void bind_comparison(nb::class_<Tensor>& tensor, const std::string& name, Binary op) {
-  const std::string method = "__" + name + "__";
-  tensor
-      .def(
-          method.c_str(), [op](const Tensor& a, const Value& b) { return op(a, b, {}); },
-          nb::is_operator(), unlocked)
+// Python calls a reflected method on the operand to the right.
+void bind_operator(nb::class_<Tensor>& tensor, const std::string& name, Binary op,
+                   bool reflected = false) {
+  const std::string method = (reflected ? "__r" : "__") + name + "__";
+  const auto apply = [op, reflected](const Tensor& self, const Value& other) {
+    return reflected ? op(other, self, {}) : op(self, other, {});
+  };
+  tensor.def(method.c_str(), apply, nb::is_operator(), unlocked)
       .def(method.c_str(), refuse_array, nb::is_operator());
 }
 
 void bind_arithmetic(nb::class_<Tensor>& tensor, const std::string& name, Binary op) {
-  bind_comparison(tensor, name, op);
-  const std::string reflected = "__r" + name + "__";
-  tensor
-      .def(
-          reflected.c_str(), [op](const Tensor& b, const Value& a) { return op(a, b, {}); },
-          nb::is_operator(), unlocked)
-      .def(reflected.c_str(), refuse_array, nb::is_operator());
+  bind_operator(tensor, name, op);
+  bind_operator(tensor, name, op, /*reflected=*/true);
   tensor.def(("__i" + name + "__").c_str(),
              [op](nb::pointer_and_handle<Tensor> a, const Value& b) {
                {
@@ -76,7 +73,7 @@ void bind_operators(nb::class_<Tensor>& tensor) {
                                                               {"le", less_equal},
                                                               {"gt", greater},
                                                               {"ge", greater_equal}})
-    bind_comparison(tensor, name, op);
+    bind_operator(tensor, name, op);
   tensor
       .def(
           "__matmul__", [](const Tensor& a, const Tensor& b) { return matmul(a, b); },
