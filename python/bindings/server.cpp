@@ -61,9 +61,6 @@ Future<HostArrays> submit(const Server& server, nb::handle inputs, std::optional
     options.deadline = Clock::time_point(
         std::chrono::duration_cast<Clock::duration>(Seconds(std::max(*deadline, 0.0))));
   HostArrays copies = to_host_arrays(inputs);
-  if (std::ranges::any_of(copies, [](const HostArray& each) { return each.shape() == Shape{}; }))
-    throw Error(ErrorCode::invalid_argument,
-                "submit: it takes an array for each input, not numbers; use numpy.array");
   const Unlocked while_sending;
   return server.submit(std::move(copies), options);
 }

@@ -52,9 +52,11 @@ class Server::State {
 
   Future<HostArrays> submit(HostArrays inputs, const RequestOptions& options) const {
     const auto now = detail::ServerClock::now();
+    for (const HostArray& input : inputs)
+      require(input.shape().rank() > 0, "an input is a bare number; use an array of rows");
     require(inputs.size() == inputs_.size(), "the request has {} inputs, but the model takes {}",
             inputs.size(), inputs_.size());
-    const std::int64_t rows = inputs[0].shape().rank() > 0 ? inputs[0].shape()[0] : 1;
+    const std::int64_t rows = inputs[0].shape()[0];
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       Shape wanted{rows};
       for (const std::int64_t size : inputs_[i].row) wanted.push_back(size);

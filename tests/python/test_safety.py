@@ -120,7 +120,7 @@ def test_habits_from_other_libraries_are_errors_and_not_wrong_answers(worker):
     with pytest.raises(troupe.Error, match="None"):
         troupe.Loader(worker, [None])
     server = troupe.Server([worker], [troupe.ServerInput()], [], lambda _, x: x)
-    with pytest.raises(troupe.Error, match="numpy.array"):
+    with pytest.raises(troupe.Error, match="bare number; use an array"):
         server.submit([101, 102])
 
 

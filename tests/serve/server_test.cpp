@@ -173,6 +173,7 @@ TEST_P(Serving, ABadRequestFailsAloneAndChangesNoNeighbour) {
   };
   EXPECT_REJECTED(server.submit({request(0, 0)[0], HostArray({2}, DType::f32)}), "first axis");
   EXPECT_REJECTED(server.submit(row_of(1)), "1 inputs", "takes 2");
+  EXPECT_REJECTED(server.submit({HostArray(Shape{}, DType::i32), row_of(1)[0]}), "bare number");
   EXPECT_REJECTED(server.submit({request(0, 0)[0], row_of(1, 2)[0]}), "input 1 is f32[2, 2]",
                   "f32[1, 2]");
   EXPECT_REJECTED(server.submit({HostArray({9}, DType::i32), row_of(1, 9)[0]}), "9 rows",
