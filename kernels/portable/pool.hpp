@@ -5,18 +5,21 @@
 
 namespace troupe::detail::kernels {
 
-/// A team takes N columns of one sequence, and shares out its tokens. Or one thread takes them all.
-template <class T, int N>
+/// A team takes n columns of one sequence, and shares out its tokens. Or one thread takes them all.
+/// `InPacks` columns are adjacent, for one wide access. Others are spread evenly over the row, so
+/// that adjacent threads read adjacent elements.
+template <class T, bool InPacks>
 struct PoolColumns {
   using W = Wide<T>;
+  static constexpr int n = InPacks ? pack_size<T> : 4;
 
   TROUPE_SHARED void operator()(Index job) const { (*this)(LoneThread<false>{}, job); }
 
   template <class Team>
   TROUPE_SHARED void operator()(const Team& team, Index job) const {
     using Total = typename Team::template Total<W>;
-    using Totals = std::array<Total, N>;
-    const Index packs = in.columns / N, number = job / packs, column = job % packs * N;
+    using Totals = std::array<Total, n>;
+    const Index number = job / shares(), column = job % shares() * (InPacks ? n : 1);
     if (column == 0 && team.lane == 0) {
       check_start(starts, number);
       if (number + 1 == out.count) check_start(starts, out.count);
@@ -30,27 +33,53 @@ struct PoolColumns {
     const bool is_max = kind == Pooling::max;
     const auto merge = [is_max](Totals a, const Totals& b) {
       TROUPE_UNROLL
-      for (int j = 0; j < N; ++j)
+      for (int j = 0; j < n; ++j)
         a[j] = !is_max ? a[j] + b[j] : b[j] > a[j] || std::isnan(b[j]) ? b[j] : a[j];
       return a;
     };
     Totals totals;
     for (Total& total : totals) total = is_max ? -std::numeric_limits<Total>::infinity() : 0;
     for (Index token = begin + team.lane; token < end; token += team.size) {
-      const Pack<T, N> pack = load_pack<N>(in[token] + column);
+      const Pack<T, n> pack = read(in[token], column);
       Totals values;
       TROUPE_UNROLL
-      for (int j = 0; j < N; ++j) values[j] = widen(pack.at[j]);
+      for (int j = 0; j < n; ++j) values[j] = widen(pack.at[j]);
       totals = merge(totals, values);
     }
     totals = team.reduce(totals, merge);
     if (team.lane != 0) return;
     const auto divisor = static_cast<Total>(is_max ? 1 : end - begin);
-    Pack<W, N> results;
+    Pack<W, n> results;
     TROUPE_UNROLL
-    for (int j = 0; j < N; ++j)
+    for (int j = 0; j < n; ++j)
       results.at[j] = end > begin ? static_cast<W>(totals[j] / divisor) : 0;
-    write_pack(out[number] + column, narrow_pack<T>(results));
+    write(out[number], column, narrow_pack<T>(results));
+  }
+
+  /// Of a row, among jobs.
+  TROUPE_SHARED Index shares() const { return divide_up(in.columns, n); }
+
+  TROUPE_SHARED Pack<T, n> read(const T* row, Index column) const {
+    if constexpr (InPacks) {
+      return load_pack<n>(row + column);
+    } else {
+      Pack<T, n> pack;
+      TROUPE_UNROLL
+      for (int j = 0; j < n; ++j)
+        pack.at[j] = row[lesser_of(column + (j * shares()), in.columns - 1)];
+      return pack;
+    }
+  }
+
+  TROUPE_SHARED void write(T* row, Index column, const Pack<T, n>& pack) const {
+    if constexpr (InPacks) {
+      write_pack(row + column, pack);
+    } else {
+      TROUPE_UNROLL
+      for (int j = 0; j < n; ++j) {
+        if (const Index at = column + (j * shares()); at < in.columns) row[at] = pack.at[j];
+      }
+    }
   }
 
   Rows<T> out, in;
@@ -63,18 +92,17 @@ void run(Machine& machine, const op::Pool& pool, Views views, Flag* flag) {
   const Index sequences = views[0].size(0), tokens = views[1].size(0);
   const bool reads_all = pool.kind == Pooling::mean || pool.kind == Pooling::max;
   with_floating(views[0].type, [&]<class T>(T) {
-    const auto take = [&]<int N>(std::integral_constant<int, N> /*columns*/) {
-      const PoolColumns<T, N> body{Rows<T>(views[0]), Rows<T>(views[1]),
-                                   Indices(views[2], tokens + 1, flag), pool.kind};
-      const Index jobs = sequences * (views[1].size(1) / N),
-                  length = reads_all ? tokens / sequences : 1;
+    const auto take = [&]<bool InPacks>(std::bool_constant<InPacks> /*in_packs*/) {
+      const PoolColumns<T, InPacks> body{Rows<T>(views[0]), Rows<T>(views[1]),
+                                         Indices(views[2], tokens + 1, flag), pool.kind};
+      const Index jobs = sequences * body.shares(), length = reads_all ? tokens / sequences : 1;
       // Lone threads read adjacent columns. That is best, if there are enough to fill a GPU.
       length <= 8 || (length <= 256 && jobs >= 1 << 16) ? machine.each(jobs, body)
                                                         : machine.rows(jobs, length, body);
     };
     constexpr int n = pack_size<T>;
-    is_in_packs(views[0], n) && is_in_packs(views[1], n) ? take(std::integral_constant<int, n>{})
-                                                         : take(std::integral_constant<int, 1>{});
+    is_in_packs(views[0], n) && is_in_packs(views[1], n) ? take(std::true_type{})
+                                                         : take(std::false_type{});
   });
 }
 

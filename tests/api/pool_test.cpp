@@ -28,7 +28,7 @@ TEST_P(Pools, MatchTheReferenceInEveryTypeAndLayout) {
     std::vector<std::int64_t> starts{0};
     for (std::int64_t left = random.between(0, 6); left > 0; --left)
       starts.push_back(starts.back() + random.pick(std::array{0, 1, 2, 7, 33, 700}));
-    Sizes sizes = random.pick(std::vector<Sizes>{{}, {3}, {16}, {2, 8}, {0}});
+    Sizes sizes = random.pick(std::vector<Sizes>{{}, {3}, {13}, {16}, {2, 8}, {0}});
     const std::int64_t width = Array(sizes).count();
     sizes.insert(sizes.begin(), starts.back() + random.between(0, 3));
     Array x = round % 3 == 0 ? random.awkward_values(sizes, type) : random.values(sizes, type);
