@@ -35,18 +35,6 @@ __global__ void __launch_bounds__(ShortRows::threads)
   ShortRows::copy(body.out[top], x, rows * columns);
 }
 
-// The last sweep reads the parameters a pack at a time, between its stores. An SM's first blocks
-// would wait for memory each time, so they ask for all of them while the row is being read.
-constexpr unsigned first_blocks = 512;
-
-template <class T>
-__device__ __forceinline__ void warm_cache(const T* values, int count, int lane, int lanes) {
-  constexpr int sector = 32 / sizeof(T);
-#pragma unroll 2
-  for (int at = lane * sector; values != nullptr && at < count; at += lanes * sector)
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(values + at));
-}
-
 template <class Body, bool Loose>
 __global__ void __launch_bounds__(max_block_threads)
     rows_in_registers(const __grid_constant__ Body body, int team_size) {
@@ -54,10 +42,6 @@ __global__ void __launch_bounds__(max_block_threads)
   if (team.index() >= body.x.count) return;
   const RowInPacks<Body, Loose> row(body, team.index());
   follow_predecessor();
-  if (blockIdx.x < first_blocks) {
-    warm_cache(body.gain, row.columns, team.lane, team.size);
-    warm_cache(body.bias_of(row.number), row.columns, team.lane, team.size);
-  }
   const InRegisters<Body, Loose> keeper(row, team.lane, team.size);
   body(TeamRow<Body, Loose, RowTeam<false>, decltype(keeper)>{row, team, keeper}, row.number);
 }
