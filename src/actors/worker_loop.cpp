@@ -48,6 +48,7 @@ WorkerLoop::Pause WorkerLoop::run() {
     const Clock::duration waited = now_ - last_progress_;
     if (holding_ ||
         waited < (waiting ? shared_.spin().when_waiting() : shared_.spin().when_idle())) {
+      health_.note_core();
       shared_.spin().pause();
       continue;
     }

@@ -4,6 +4,7 @@
 #include <troupe/ops/views.hpp>
 
 #include "actors/commands/tasks.hpp"
+#include "actors/shared/worker_health.hpp"
 #include "api/groups/group.hpp"
 #include "api/programs/program_state.hpp"
 
@@ -76,8 +77,15 @@ void peek(const Tensor& scalar, std::function<void(std::int64_t)> use) {
   });
 }
 
-bool has_cores_to_spare(const Worker& worker) {
-  return Handles::of(worker)->shared.spin().cores_to_spare;
+void leave_workers_cores(const Worker& worker) {
+  SharedState& shared = Handles::of(worker)->shared;
+  if (!shared.spin().cores_to_spare) return;
+  leave_cores([&](int core) {
+    for (int each = 0; each < shared.platform().workers; ++each) {
+      if (shared.health(each).core() == core) return true;
+    }
+    return false;
+  });
 }
 
 bool is_in_forked_child(const Worker& worker) { return Handles::of(worker)->fork_mark.in_child(); }

@@ -57,8 +57,8 @@ std::shared_ptr<Signal> download_all(const std::vector<std::pair<Tensor, void*>>
 /// seeing the failure.
 void peek(const Tensor& scalar, std::function<void(std::int64_t)> use);
 
-/// The machine has enough for its runtime's threads to spin.
-bool has_cores_to_spare(const Worker& worker);
+/// Moves the calling thread, if a worker of this one's runtime last spun on its core.
+void leave_workers_cores(const Worker& worker);
 
 /// The worker's runtime was made before a `fork`, and this is the child. No thread from then exists
 /// here, so whatever would wait for one must be leaked.

@@ -1,4 +1,4 @@
-// The calling thread's role.
+// The calling thread's role, and its core.
 #include "core/threads.hpp"
 
 #include <new>
@@ -6,6 +6,7 @@
 
 #include <fmt/core.h>
 #include <pthread.h>
+#include <sched.h>
 
 namespace troupe::detail {
 namespace {
@@ -52,6 +53,19 @@ void ForkMark::throw_forked(const char* name) {
       fmt::format(
           "{}: the runtime's threads did not survive fork; use it only in the process that made it",
           name));
+}
+
+int current_core() { return sched_getcpu(); }
+
+void leave_cores(const std::function<bool(int core)>& is_taken) {
+  cpu_set_t allowed;
+  if (!is_taken(current_core()) || sched_getaffinity(0, sizeof(allowed), &allowed) != 0) return;
+  cpu_set_t others = allowed;
+  for (int core = 0; core < CPU_SETSIZE; ++core) {
+    if (CPU_ISSET(core, &others) && is_taken(core)) CPU_CLR(core, &others);
+  }
+  if (sched_setaffinity(0, sizeof(others), &others) == 0)
+    sched_setaffinity(0, sizeof(allowed), &allowed);
 }
 
 Error current_error(std::string_view context, ErrorCode otherwise) {

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <string_view>
 #include <thread>
 
@@ -69,6 +70,11 @@ class ForkMark {
 
 /// The exception being handled, with `context` in front. An `Error` keeps its code.
 Error current_error(std::string_view context, ErrorCode otherwise);
+
+int current_core();
+/// If the calling thread's core is taken, this moves it to an allowed one that is not, if there is
+/// any. The thread stays free to run wherever it could before.
+void leave_cores(const std::function<bool(int core)>& is_taken);
 
 /// Waking a sleeping thread takes tens of microseconds, so threads spin first. That pays only while
 /// each has a core to itself: otherwise they spin for a moment, and yield as they do.

@@ -44,8 +44,7 @@ BatchSlot::BatchSlot(ModelReplica& replica, int number, const std::vector<Server
                      const std::string& name)
     : replica_(replica),
       sizes_(sizes),
-      stream_(replica.group.workers()[0].side_stream(first_side_stream + number)),
-      spins_(stream_.worker().backend() == Backend::cuda && has_cores_to_spare(stream_.worker())) {
+      stream_(replica.group.workers()[0].side_stream(first_side_stream + number)) {
   const std::int64_t most_rows = sizes.all()[0].rows;
   for (const ServerInput& input : inputs) {
     Shape shape{most_rows};
@@ -179,13 +178,6 @@ void BatchSlot::run(std::size_t size, const std::function<void()>& while_running
 
   while_running();
 
-  // If this thread yielded or slept, it would have to wait for its core behind the clients.
-  if (spins_ && backoff_.should_spin()) {
-    const auto spin_end = ServerClock::now() + std::chrono::milliseconds(1);
-    while (!futures[0].ready() && ServerClock::now() < spin_end) {
-    }
-    backoff_.note_spin(ServerClock::now() >= spin_end);
-  }
   std::exception_ptr failure;
   for (std::size_t i = 0; i < futures.size(); ++i) {
     try {

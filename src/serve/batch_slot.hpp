@@ -11,7 +11,6 @@
 #include "serve/batch_sizes.hpp"
 #include "serve/model_replica.hpp"
 #include "serve/request.hpp"
-#include "serve/spin_backoff.hpp"
 
 namespace troupe::detail {
 
@@ -63,8 +62,6 @@ class BatchSlot {
   ModelReplica& replica_;
   const BatchSizes& sizes_;
   Stream stream_;
-  bool spins_;
-  SpinBackoff backoff_;
   Arena arena_;
   /// For sequences, one more input follows the model's: a size's positions, and then its starts.
   std::vector<Staging> inputs_, outputs_;

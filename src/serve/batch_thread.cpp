@@ -3,6 +3,7 @@
 #include <functional>
 #include <utility>
 
+#include "api/internal.hpp"
 #include "serve/batcher.hpp"
 
 namespace troupe::detail {
@@ -31,6 +32,9 @@ void Batcher::run_batches(BatchThread& thread) {
     // The slot has not made this call if the batch failed, or if all its requests were aborted.
     on_device_done();
     deliver(batch);
+    // A spinning worker would hold this thread up in every batch. The two wake each other, so Linux
+    // leaves them together for as long as clients keep the other cores busy.
+    leave_workers_cores(replicas_[thread.placement.replica].group.workers()[0]);
     retire_delivered();
     delivered.swap(batch);
     if (linger_end) {

@@ -70,6 +70,11 @@ class WorkerHealth {
   /// Read it before `heartbeats`, which has moved by the time that this changes.
   bool waiting() const { return waiting_; }
   void set_waiting(bool waiting);
+  /// The core on which the thread last spun, or -1.
+  int core() const { return core_.load(std::memory_order_relaxed); }
+  void note_core() {
+    if (const int now = current_core(); now != core()) core_.store(now, std::memory_order_relaxed);
+  }
   /// Where the thread is, in words, for a thread that does not answer.
   std::string activity();
 
@@ -90,6 +95,7 @@ class WorkerHealth {
 
   std::atomic<bool> asked_{false};
   std::atomic<bool> probe_{false};
+  std::atomic<int> core_{-1};
   std::atomic<Seconds> thread_limit_, stream_limit_;
   std::optional<Error> failure_;
   std::weak_ptr<Failure> shared_failure_;
