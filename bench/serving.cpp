@@ -1,5 +1,9 @@
 // The serving workload on troupe's server, beside hand-written graphs that do not batch.
 #include <deque>
+#include <filesystem>
+
+#include <sched.h>
+#include <unistd.h>
 
 #include "load.hpp"
 #include "raw_product.hpp"
@@ -97,6 +101,27 @@ void measure_raw(const std::vector<Layer>& network, const Row& request,
   bench::report("serve 8 x 128", "raw graph of 256", "rows/s", rates);
 }
 
+// The system sometimes puts the server's threads on one core. Here they start so, and are let go
+// during the warm-up.
+void measure_from_one_core(const std::function<void(int)>& ask) {
+  std::vector<pid_t> threads;
+  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task"))
+    threads.push_back(std::stoi(task.path().filename()));
+  std::erase(threads, gettid());
+  const auto allow = [&](const cpu_set_t& cores) {
+    for (const pid_t thread : threads) sched_setaffinity(thread, sizeof(cores), &cores);
+  };
+  cpu_set_t all, one{};
+  bench::require(sched_getaffinity(0, sizeof(all), &all) == 0, "the allowed cores");
+  CPU_SET(sched_getcpu(), &one);
+  allow(one);
+  const std::jthread release([&] {
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    allow(all);
+  });
+  bench::measure_clients("serve 64", "troupe from one core", bench::most_clients, ask);
+}
+
 void measure() {
   const Runtime runtime({.workers = 1, .backend = Backend::cuda, .tune_products = true});
   const Worker worker = runtime.worker(0);
@@ -125,9 +150,10 @@ void measure() {
   for (auto& answer : checked) answer = server.submit({requests[0]});
   for (const auto& answer : checked) check_answer(answer.get()[0].values<BFloat16>());
 
+  const auto ask = [&](int client) { server.submit({requests[client]}).get(); };
   for (const int count : {1, 12, bench::most_clients})
-    bench::measure_clients("serve " + std::to_string(count), "troupe", count,
-                           [&](int client) { server.submit({requests[client]}).get(); });
+    bench::measure_clients("serve " + std::to_string(count), "troupe", count, ask);
+  measure_from_one_core(ask);
   bench::measure_saturated("serve 8 x 128", "rows/s", server, requests, 128);
   for (const int rate : {10'000, 50'000, 150'000})
     bench::measure_arrivals("serve", server, {requests[0]}, rate);

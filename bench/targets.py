@@ -105,6 +105,7 @@ def targets(results: Results) -> Iterator[Target]:
     yield between("serve 12", "troupe", "libtorch", at_least=3)
     yield between("serve 64", "troupe", "libtorch", at_least=5)
     yield between("serve 64 p99", "troupe", "libtorch", at_most=0.25)
+    yield between("serve 64", "troupe from one core", "troupe", at_least=0.8)
     yield between("serve 8 x 128", "troupe", "raw graph of 256", at_least=0.3)
     for batcher in ("batcher, sleeping", "batcher, yielding"):
         yield between("serve 64", "troupe", batcher, at_least=1)
