@@ -7,6 +7,8 @@ namespace {
 
 // A look at the host's memory takes as long as a whole collective.
 constexpr unsigned polls_for_each_look = 1024;
+// They hold their SMs while they wait. Eight ranks' blocks also fit on one card together.
+constexpr unsigned most_waiting_blocks = 32;
 
 struct SystemLink {
   static __device__ void store(Line* to, Line line) {
@@ -30,21 +32,23 @@ __global__ void __launch_bounds__(block_threads)
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
 #endif
-  const Index place = global_thread();
-  if (place >= job.places()) return;
   SystemLink link;
-  const std::uint32_t use = job.send(link, place);
   const volatile std::uint32_t* aborted = job.aborted;
-  for (unsigned polls = 1; !job.try_finish(link, place, use); ++polls) {
-    if (polls % polls_for_each_look == 0 && *aborted != 0) return;
+  for (Index place = global_thread(); place < job.places();
+       place += Index{most_waiting_blocks} * block_threads) {
+    const std::uint32_t use = job.send(link, place);
+    for (unsigned polls = 1; !job.try_finish(link, place, use); ++polls) {
+      if (polls % polls_for_each_look == 0 && *aborted != 0) return;
+    }
   }
 }
 
 }  // namespace
 
 void launch_peer_exchange(Queue& queue, const PeerExchange& job) {
-  launch_kernel(queue, exchange_with_peers,
-                {blocks_for(job.places(), block_threads), block_threads}, job);
+  launch_kernel(
+      queue, exchange_with_peers,
+      {std::min(blocks_for(job.places(), block_threads), most_waiting_blocks), block_threads}, job);
 }
 
 }  // namespace troupe::detail::kernels

@@ -5,7 +5,7 @@ namespace troupe::detail {
 namespace {
 
 // Smaller collectives in a row share an event, which would cost a good part of each.
-constexpr Index least_bytes_for_own_event = Index{64} << 10;
+constexpr Index least_bytes_for_own_event = Index{256} << 10;
 
 bool is_large(const Route& route) {
   Index bytes = 0;
