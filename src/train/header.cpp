@@ -25,7 +25,8 @@ std::optional<Value> count_not_ignored(const ModelWatch& watch, const Tensor& lo
                   trainer_name, ignored, ignored));
 }
 
-void require_one_for_each_item(const Tensor& losses, const Tensors& inputs) {
+void require_one_for_each_item(const Pullback& pass, const Tensors& inputs) {
+  const Tensor& losses = pass.outputs[0];
   const std::int64_t count = losses.count(), rows = inputs[0].size(0);
   const bool fits = losses.rank() != 0 && std::ranges::any_of(inputs, [&](const Tensor& input) {
                       const std::int64_t own = input.rank() == 0 ? 0 : input.size(0);
@@ -35,8 +36,10 @@ void require_one_for_each_item(const Tensor& losses, const Tensors& inputs) {
                       const bool is_one_fewer = count == own - 1 && (count > 1 || own != rows);
                       return count % own == 0 || is_one_fewer || (count > 1 && own % count == 0);
                     });
+  const bool has_lost_rows =
+      fits && rows > 1 && losses.size(0) != rows && pass.is_reduced_over(rows);
   require_of(
-      trainer_name, fits,
+      trainer_name, fits && !has_lost_rows,
       "for {} rows, the model returns {}, so the mean over all shards is unknown; return a loss "
       "for each item, and not their mean, or else Losses with their sum and their count",
       rows, count == 1 ? "one number" : "losses of the shape " + to_string(losses.shape()));

@@ -1,6 +1,7 @@
 // The two numbers at the start of a gradient: the sum of the losses, and the items that it is over.
 #pragma once
 
+#include "api/grad/pullback.hpp"
 #include "api/send/model_watch.hpp"
 #include "train/model_state.hpp"
 
@@ -9,9 +10,9 @@ namespace troupe::detail {
 /// For losses that come with no count. If a `cross_entropy` of the model's call ignores a label,
 /// this gives the number of the other labels. It throws if the losses are not that op's own.
 std::optional<Value> count_not_ignored(const ModelWatch& watch, const Tensor& losses);
-/// Throws unless the shape of the losses may be that of one for each item of these inputs. A mean
-/// or a sum would make the result depend on how the batch is shared out.
-void require_one_for_each_item(const Tensor& losses, const Tensors& inputs);
+/// Throws unless the pass's losses may be one for each item of these inputs. A mean or a sum would
+/// make the result depend on how the batch is shared out.
+void require_one_for_each_item(const Pullback& pass, const Tensors& inputs);
 
 /// These write, or add to what is there. They throw if a model has given something unfit.
 void put_losses(const ModelState& copy, const Tensor& losses, bool adds = false);

@@ -193,7 +193,7 @@ class ReplicaPasses {
         "the count depends on the weights, but would get no gradient; add a further loss to the "
         "losses, or give the count a stop_gradient");
     if (!count) count = count_not_ignored(calls_.watch, losses);
-    if (!count) require_one_for_each_item(losses, inputs);
+    if (!count) require_one_for_each_item(pass.pullback, inputs);
     const ModelState& copy = state(stages_.back().first_part);
     if (count && count->tensor() != nullptr && count->tensor()->count() == 1)
       count = on_first_worker(*count->tensor());

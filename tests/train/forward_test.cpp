@@ -75,6 +75,29 @@ TEST_P(ForwardModels, TheMeanIsOverTheirItemsAndMistakesAreNamed) {
                   "depend on no trained weight");
 }
 
+TEST_P(ForwardModels, AMeanOverTheRowsIsRefusedThoughItLeavesAMultipleOfThem) {
+  const Tensor x = reshape(worker().arange(0, 24, 1, DType::f32), {2, 3, 4});
+  const auto loss_of = [&](const std::function<Tensor(const Tensor&)>& finish) {
+    DataParallel trainer(
+        worker(), {{"w", worker().full({4}, 1)}},
+        [&](const Weights& w, const Tensors& in) { return finish(in[0] * w["w"]); });
+    trainer.step({{x}}, 1);
+    return trainer.take_loss().get();
+  };
+  using Finish = Tensor (*)(const Tensor&);
+  for (const Finish finish : std::initializer_list<Finish>{
+           [](const Tensor& y) { return mean(y, 0); },
+           [](const Tensor& y) { return 2 * mean(sum(y, -3), 0) + mean(y); },
+           [](const Tensor& y) { return mean(reshape(y, {6, 4}), 0); }})
+    EXPECT_REJECTED(loss_of(finish), "a loss for each item");
+  for (const Finish finish : std::initializer_list<Finish>{
+           [](const Tensor& y) { return reshape(mean(y, -1), {-1}); },
+           [](const Tensor& y) { return mean(reshape(y, {6, 4}), 1); },
+           [](const Tensor& y) { return mean(transpose(mean(y, 1)), 0); },
+           [](const Tensor& y) { return reshape(y + mean(y, 0), {-1}) / 2; }})
+    EXPECT_FLOAT_EQ(loss_of(finish), 11.5);
+}
+
 TEST_P(ForwardModels, BucketsAreReducedDuringTheBackwardPassInAnyOrderOfTheParameters) {
   if (on_cuda()) GTEST_SKIP() << "it counts the collectives that reach a host device";
   for (const std::string listed : {"abc", "cba", "bca"}) {

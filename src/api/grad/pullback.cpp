@@ -163,6 +163,26 @@ bool Pullback::is_traced(const Tensor& tensor) const {
 std::uint64_t Pullback::mark() const { return state_->tape.mark(); }
 bool Pullback::has_users_rule() const { return state_->tape.has_users_rule; }
 
+bool Pullback::is_reduced_over(std::int64_t rows) const {
+  std::vector<bool> reduced(state_->tape.variables.size());
+  const auto is_reduced = [&](const VariableView& place) {
+    return place.variable >= 0 && reduced[place.variable];
+  };
+  for (const TapeStep& step : state_->tape.steps) {
+    Index largest = 0;
+    const bool passes_on = std::ranges::all_of(step.inputs, [&](const VariableView& input) {
+      if (is_reduced(input)) largest = std::max(largest, input.layout.count());
+      return input.variable < 0 || is_reduced(input);
+    });
+    for (const auto& [variable, layout] : step.outputs) {
+      if (variable >= 0)
+        reduced[variable] = (step.reduced_rows != 0 && step.reduced_rows % rows == 0) ||
+                            (passes_on && layout.count() <= largest);
+    }
+  }
+  return is_reduced(state_->outputs.at(0));
+}
+
 std::vector<bool> Pullback::reached_inputs() const {
   std::vector<bool> reached(state_->tape.variables.size());
   const auto reach = [&](const std::vector<VariableView>& places) {

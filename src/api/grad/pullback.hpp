@@ -56,6 +56,9 @@ class Pullback {
   bool is_traced(std::size_t output) const;
   /// The same for any tensor.
   bool is_traced(const Tensor& tensor) const;
+  /// Whether the first output is made only of reductions over a first axis that has so many rows,
+  /// or a multiple of them.
+  bool is_reduced_over(std::int64_t rows) const;
   /// By input, whether any output is made from it.
   std::vector<bool> reached_inputs() const;
   /// A hash of what decides the backward pass's ops, beside the forward pass's. It says nothing if

@@ -50,6 +50,8 @@ struct TapeStep {
   Rule rule{};
   /// Other ranks wait for its rule, so that runs even if no gradient reaches it.
   bool is_joint = false;
+  /// If it reduces its input's first axis: that axis's size.
+  Index reduced_rows = 0;
 };
 
 class Tape final : public Observer {

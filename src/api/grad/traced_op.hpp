@@ -27,6 +27,7 @@ class TracedOp {
 
   /// Whether its rule may be called.
   bool is_traced() const { return is_traced_; }
+  void note_reduced_rows(Index rows) { step_.reduced_rows = rows; }
   /// After the op. `saved` follow those of the constructor.
   void finish(const Tensors& results, const Tensors& saved, Rule rule);
 

@@ -120,6 +120,7 @@ Ranked reduce(const char* name, Reduction kind, const Tensor& x, std::optional<A
                         {is_norm ? x : Tensor()});
     if (chooses && op.is_traced() && positions == nullptr) positions = &none;
     Ranked results = reduce(name, kind, x, axis, values, positions);
+    if (x.rank() > 0 && (!axis || axis->index % x.rank() == 0)) op.note_reduced_rows(x.size(0));
     op.finish({results.values}, {is_norm ? results.values : results.positions},
               [=](detail::Backward& back) { detail::reduce_backward(back, kind, axis); });
     return results;
