@@ -59,6 +59,8 @@ class Tensor {
   bool is_pinned() const;
   /// Ops refuse to write it, as they do a trainer's weights.
   bool is_read_only() const;
+  /// A view that they refuse to write.
+  Tensor as_read_only() const;
 
   // A tensor on a group has no one worker, strides or offset: those of its parts count. See
   // <troupe/distributed.hpp>.

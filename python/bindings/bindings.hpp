@@ -38,6 +38,10 @@ void bind_reductions(nb::module_& module);
 
 // For the class `Tensor`.
 void bind_indexing(nb::class_<Tensor>& tensor);
+/// Lets `write` change the tensor, or if that is an index's copy, what it stands for. Returns the
+/// result of an operator such as `+=`.
+nb::object update_in_place(nb::pointer_and_handle<Tensor> x,
+                           const std::function<void(const Tensor&)>& write);
 void bind_dlpack(nb::module_& module, nb::class_<Tensor>& tensor);
 
 /// While the result lives, closing the worker's runtime leaves its memory alone.

@@ -1,5 +1,6 @@
 // Indexing, as PyTorch has it. troupe has no negative strides, so a negative step reverses a copy.
 #include <numeric>
+#include <unordered_map>
 
 #include "arrays.hpp"
 #include "bindings.hpp"
@@ -126,13 +127,32 @@ int bring_together(Indexed& part) {
   return 0;
 }
 
-Tensor get_item(const Tensor& x, nb::handle index) {
-  Indexed part = apply_index(x, index);
+Tensor read_part(Indexed part) {
   const Unlocked while_sending;
   if (!part.reversed.empty()) part.view = flip(part.view, part.reversed);
   if (part.indices.empty()) return part.view;
   const int first = bring_together(part);
   return index_by(part.view, part.indices, first);
+}
+
+/// Where NumPy or PyTorch would give a view, troupe may have to copy. This has the tensor and the
+/// index of each such copy that Python holds.
+auto& copies_for_views() {
+  static auto* const all = new std::unordered_map<PyObject*, std::pair<Tensor, nb::object>>;
+  return *all;
+}
+
+nb::typed<nb::object, Tensor> get_item(const Tensor& x, nb::handle index) {
+  Indexed part = apply_index(x, index);
+  if (part.indices.empty() && part.reversed.empty()) return nb::cast(std::move(part.view));
+  if (std::ranges::any_of(part.indices, [](const Tensor& each) { return each.rank() > 0; }))
+    return nb::cast(read_part(std::move(part)));
+  nb::object copy = nb::cast(read_part(std::move(part)).as_read_only());
+  nb::keep_alive_obj(copy, nb::capsule(copy.ptr(), [](void* key) noexcept {
+                       static_cast<void>(copies_for_views().extract(static_cast<PyObject*>(key)));
+                     }));
+  copies_for_views()[copy.ptr()] = {x, nb::borrow(index)};
+  return copy;
 }
 
 void set_where(const Tensor& x, Tensor mask, const Value& value) {
@@ -171,6 +191,20 @@ std::int64_t length_of(const Tensor& x) {
 }
 
 }  // namespace
+
+nb::object update_in_place(nb::pointer_and_handle<Tensor> x,
+                           const std::function<void(const Tensor&)>& write) {
+  const auto found = copies_for_views().find(x.h.ptr());
+  if (found == copies_for_views().end()) {
+    write(*x.p);
+    return nb::borrow(x.h);
+  }
+  const auto [whole, index] = found->second;
+  const Tensor values = read_part(apply_index(whole, index));
+  write(values);
+  set_item(whole, index, values);
+  return get_item(whole, index);
+}
 
 void bind_indexing(nb::class_<Tensor>& tensor) {
   tensor

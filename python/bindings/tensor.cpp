@@ -53,15 +53,15 @@ void bind_operator(nb::class_<Tensor>& tensor, const std::string& name, Binary o
 void bind_arithmetic(nb::class_<Tensor>& tensor, const std::string& name, Binary op) {
   bind_operator(tensor, name, op);
   bind_operator(tensor, name, op, /*reflected=*/true);
-  tensor.def(("__i" + name + "__").c_str(),
-             [op](nb::pointer_and_handle<Tensor> a, const Value& b) {
-               {
-                 const Unlocked while_sending;
-                 op(*a.p, b, into(*a.p));
-               }
-               return nb::borrow<nb::typed<nb::object, Tensor>>(a.h);
-             },
-             nb::is_operator());
+  tensor.def(
+      ("__i" + name + "__").c_str(),
+      [op](nb::pointer_and_handle<Tensor> a, const Value& b) {
+        return nb::borrow<nb::typed<nb::object, Tensor>>(update_in_place(a, [&](const Tensor& x) {
+          const Unlocked while_sending;
+          op(x, b, into(x));
+        }));
+      },
+      nb::is_operator());
 }
 
 void bind_operators(nb::class_<Tensor>& tensor) {
@@ -119,6 +119,7 @@ void bind_tensor(nb::module_& module) {
       .def_prop_ro("is_contiguous", &Tensor::is_contiguous, "Row-major with no gaps.")
       .def_prop_ro("is_pinned", &Tensor::is_pinned,
                    "In pinned host memory, rather than on the device.")
+      .def("as_read_only", &Tensor::as_read_only, "A view that ops refuse to write.")
       .def_prop_ro("is_read_only", &Tensor::is_read_only,
                    "Ops refuse to write it, as they do a trainer's weights.")
       .def_prop_ro(

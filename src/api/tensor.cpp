@@ -77,6 +77,11 @@ bool Tensor::is_pinned() const {
   return Handles::of(detail::parts_of(*this)[0]).storage->spec.memory == detail::Memory::pinned;
 }
 
+Tensor Tensor::as_read_only() const {
+  return detail::read_only(*this,
+                           "a read-only view, or a copy that stands for a view; write the tensor "
+                           "that it comes from, or a clone");
+}
 bool Tensor::is_read_only() const {
   return Handles::of(detail::parts_of(*this)[0]).read_only != nullptr;
 }

@@ -174,3 +174,17 @@ def test_what_is_missing_says_what_to_write(worker, attempt):
 def test_a_function_that_takes_their_keywords_keeps_its_help_and_its_name():
     assert "causal" in troupe.attention.__doc__
     assert pickle.loads(pickle.dumps(troupe.sum)) is troupe.sum
+
+
+def test_a_write_through_an_index_that_is_a_view_elsewhere_is_not_lost(worker):
+    x, one = worker.upload(np.ones((3, 2), np.float32)), worker.upload(np.array(1))
+    for part in (x[::-1], x[one], x[one, ::-1]):
+        with pytest.raises(troupe.Error, match="a copy that stands for a view"):
+            part[0] = 5
+    row = x[one]
+    x[one] += 3
+    row /= 2
+    assert row.tolist() == [2, 2]
+    picked = x[[1, 0]]
+    picked += 1
+    assert x.tolist() == [[1, 1], [2, 2], [1, 1]] and picked.tolist() == [[3, 3], [2, 2]]
