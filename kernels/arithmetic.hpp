@@ -1,6 +1,7 @@
 // Arithmetic that is the same on the host and on the GPU. NVRTC reads this file too.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <type_traits>
 
@@ -46,6 +47,33 @@ TROUPE_SHARED W quick_reciprocal(W x) {
   {
     return 1 / x;
   }
+}
+
+/// On a GPU, f32 takes the hardware's exponential. For arguments that are not positive, that is
+/// good to a few units in the last place for every result large enough to matter beside 1.
+/// Subnormal results are 0.
+template <class W>
+TROUPE_SHARED W exponential(W x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<W, float>) {
+    x *= 1.44269504F;  // NOLINT(modernize-use-std-numbers): NVRTC has no <numbers>.
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  } else
+#endif
+  {
+    return std::exp(x);
+  }
+}
+
+/// a b + c. A GPU rounds it once, and the host twice.
+template <class W>
+TROUPE_SHARED W multiply_add(W a, W b, W c) {
+#ifdef __CUDA_ARCH__
+  return std::fma(a, b, c);
+#else
+  return (a * b) + c;
+#endif
 }
 
 template <class W>

@@ -184,33 +184,6 @@ TROUPE_SHARED void store(void* data, DType type, Index at, W value) {
 #undef TROUPE_FLOATING_CASES
 #undef TROUPE_INTEGER_CASES
 
-/// On a GPU, f32 takes the hardware's exponential. For arguments that are not positive, that is
-/// good to a few units in the last place for every result large enough to matter beside 1.
-/// Subnormal results are 0.
-template <class W>
-TROUPE_SHARED W exponential(W x) {
-#ifdef __CUDA_ARCH__
-  if constexpr (std::is_same_v<W, float>) {
-    x *= std::numbers::log2e_v<float>;
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-  } else
-#endif
-  {
-    return std::exp(x);
-  }
-}
-
-/// a b + c. A GPU rounds it once, so it is not for formulas whose bits are promised.
-template <class W>
-TROUPE_SHARED W multiply_add(W a, W b, W c) {
-#ifdef __CUDA_ARCH__
-  return std::fma(a, b, c);
-#else
-  return (a * b) + c;
-#endif
-}
-
 /// `sum` may be wider than the factors.
 template <class Sum, class W>
 TROUPE_SHARED void add_product(Sum& sum, W a, W b) {

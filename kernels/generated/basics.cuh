@@ -12,6 +12,7 @@ template <class A>
 inline constexpr bool is_same_v<A, A> = true;
 template <class A>
 inline constexpr bool is_integral_v = !is_same_v<A, float>;
+inline float fabs(float x) { return fabsf(x); }
 inline float exp(float x) { return expf(x); }
 inline float log(float x) { return logf(x); }
 inline float sqrt(float x) { return sqrtf(x); }
@@ -25,6 +26,7 @@ inline float floor(float x) { return floorf(x); }
 inline float ceil(float x) { return ceilf(x); }
 inline float rint(float x) { return rintf(x); }
 inline float trunc(float x) { return truncf(x); }
+inline float fma(float a, float b, float c) { return fmaf(a, b, c); }
 inline float pow(float a, float b) { return powf(a, b); }
 inline float fmod(float a, float b) { return fmodf(a, b); }
 }  // namespace std
