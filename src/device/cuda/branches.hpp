@@ -5,33 +5,32 @@
 #include <vector>
 
 #include "device/cuda/event.hpp"
-#include "device/cuda/stream.hpp"
+#include "device/cuda/graph.hpp"
 
 namespace troupe::detail {
 
 class Branches {
  public:
-  /// Gives `enqueue` so many streams. They follow the work so far on `trunk`, which is the first
-  /// of them, and its later work follows them all.
-  void run(cudaStream_t trunk, std::size_t count,
-           const std::function<void(std::span<const cudaStream_t>)>& enqueue) {
-    // A stream that has joined a capture serves nothing else until that ends, which is before this
-    // thread goes on.
+  using Enqueue = std::function<void(std::size_t branch, cudaStream_t)>;
+
+  /// Each branch follows the queue's work so far, and its later work follows them all.
+  void run(CudaQueue& queue, std::size_t count, const Enqueue& enqueue) {
+    if (queue.in_graph()) return capture_side_by_side(queue.stream(), count, enqueue);
     while (sides_.size() + 1 < count) {
       const SynchronizingCall may_wait;
       if (!event_) event_ = make_cuda_event(/*timed=*/false);
       sides_.push_back(make_cuda_stream());
     }
-    std::vector streams{trunk};
-    for (const OwnedStream& side : std::span(sides_).first(count - 1))
-      follow(streams.emplace_back(side.get()), trunk);
+    const auto sides = std::span(sides_).first(count - 1);
+    for (const OwnedStream& side : sides) follow(side.get(), queue.stream());
     std::exception_ptr failure;
     try {
-      enqueue(streams);
+      for (std::size_t i = 0; i < count; ++i)
+        enqueue(i, i == 0 ? queue.stream() : sides[i - 1].get());
     } catch (...) {
       failure = std::current_exception();
     }
-    for (cudaStream_t side : std::span(streams).subspan(1)) follow(trunk, side);
+    for (const OwnedStream& side : sides) follow(queue.stream(), side.get());
     if (failure) std::rethrow_exception(failure);
   }
 

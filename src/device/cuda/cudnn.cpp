@@ -79,10 +79,9 @@ bool CudnnAttention::try_run(CudaQueue& queue, const CudnnProblem& whole, const 
   if (count == 0) return false;
   std::byte* space =
       lent != nullptr && count * workspace <= given ? lent->data : queue.scratch(count * workspace);
-  branches_.run(queue.stream(), count, [&](std::span<const cudaStream_t> streams) {
-    for (std::size_t i = 0; i < calls.size(); ++i)
-      calls[i].second->run(handle_, streams[i % count], calls[i].first.views,
-                           space + (i % count * workspace));
+  branches_.run(queue, count, [&](std::size_t branch, cudaStream_t stream) {
+    for (std::size_t i = branch; i < calls.size(); i += count)
+      calls[i].second->run(handle_, stream, calls[i].first.views, space + (branch * workspace));
   });
   for (const auto& [part, plan] : calls) queue.keep_for_work(plan);
   return true;

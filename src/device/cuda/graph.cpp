@@ -269,6 +269,18 @@ OwnedGraph capture_stream(cudaStream_t stream, const std::function<void()>& enqu
   return OwnedGraph(graph);
 }
 
+void capture_side_by_side(cudaStream_t stream, std::size_t count,
+                          const std::function<void(std::size_t, cudaStream_t)>& enqueue) {
+  const Ends before = ends_of(stream);
+  Ends all;
+  for (std::size_t branch = 0; branch < count; ++branch) {
+    set_ends(stream, before);
+    enqueue(branch, stream);
+    std::ranges::copy(ends_of(stream), std::back_inserter(all));
+  }
+  set_ends(stream, std::move(all));
+}
+
 OwnedGraphExec instantiate(cudaGraph_t graph) {
   cudaGraphExec_t runnable = nullptr;
   check(cudaGraphInstantiateWithFlags(&runnable, graph, 0));

@@ -10,6 +10,9 @@ using OwnedGraphExec = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 
 /// Captures what `enqueue` puts on `stream`. No other stream or thread is restricted meanwhile.
 OwnedGraph capture_stream(cudaStream_t stream, const std::function<void()>& enqueue);
+/// Captures so many branches on the one stream. None of them waits for another.
+void capture_side_by_side(cudaStream_t stream, std::size_t count,
+                          const std::function<void(std::size_t, cudaStream_t)>& enqueue);
 OwnedGraphExec instantiate(cudaGraph_t graph);
 
 /// See `Device::capture`. `home` must outlive the graph.
