@@ -214,6 +214,9 @@ TEST_P(Processes, OneThatDiesInACollectiveFailsItAndLetsTheOtherShutDown) {
   pid_t child = -1;
   ASSERT_EQ(posix_spawn(&child, "/proc/self/exe", nullptr, nullptr, arguments.data(), environ), 0);
   close(pair[1]);
+  // On a busy machine, starting CUDA could take it longer than the time-out.
+  char has_started = 0;
+  ASSERT_EQ(read(pair[0], &has_started, 1), 1);
 
   const Group world =
       start({.workers = 1,
@@ -247,6 +250,8 @@ TEST_P(Processes, PassEveryScenarioUnderMpirun) {
 void die_in_a_collective(Backend backend, int socket) {
   alarm(120);
   setenv("NCCL_HOSTID", "the dying one", 1);  // NOLINT(concurrency-mt-unsafe)
+  Runtime({.workers = 1, .backend = backend, .mpi = false}).synchronize();
+  if (write(socket, ".", 1) != 1) std::abort();
   const Runtime runtime({.workers = 1,
                          .backend = backend,
                          .bootstrap = std::make_shared<SocketBootstrap>(std::vector{socket, -1})});
