@@ -1,4 +1,5 @@
 // A folder of Hugging Face's: checking it, reading its weights, and writing another.
+#include <deque>
 #include <filesystem>
 
 #include <fmt/core.h>
@@ -44,11 +45,24 @@ std::string weights_in(const fs::path& folder) {
               folder.string() + ": it has no model.safetensors, and no index of such files");
 }
 
-void write_whole(const fs::path& path, const std::string& bytes) {
-  detail::OutputFile file(path);
-  file.write(std::as_bytes(std::span(bytes)));
-  file.commit();
-}
+/// The small files of a folder. All are written before any takes an old one's place.
+class SmallFiles {
+ public:
+  /// With no text, the file is to be removed.
+  void add(const fs::path& path, const std::optional<std::string>& text) {
+    if (!text) return unwanted_.push_back(path);
+    written_.emplace_back(path).write(std::as_bytes(std::span(*text)));
+  }
+  void commit() {
+    for (detail::OutputFile& file : written_) file.commit();
+    std::error_code error;
+    for (const fs::path& path : unwanted_) fs::remove(path, error);
+  }
+
+ private:
+  std::deque<detail::OutputFile> written_;
+  std::vector<fs::path> unwanted_;
+};
 
 detail::Json without_type(detail::Json config) {
   config.erase("dtype");
@@ -68,7 +82,7 @@ void remove_shards(const fs::path& folder) {
 }
 
 // They belong together, so none may stay from another model.
-void copy_tokenizer(const fs::path& from, const fs::path& to) {
+void copy_tokenizer(const fs::path& from, const fs::path& to, SmallFiles& files) {
   const std::array names{"tokenizer.json",
                          "tokenizer_config.json",
                          "special_tokens_map.json",
@@ -81,10 +95,9 @@ void copy_tokenizer(const fs::path& from, const fs::path& to) {
   for (const char* name : names) {
     if (is_there(from / name)) {
       const detail::InputFile file(from / name);
-      write_whole(to / name, file.read_text(0, file.size()));
+      files.add(to / name, file.read_text(0, file.size()));
     } else {
-      std::error_code error;
-      fs::remove(to / name, error);
+      files.add(to / name, std::nullopt);
     }
   }
 }
@@ -299,20 +312,20 @@ void LanguageModel::save(const std::string& folder, const Weights& weights) cons
   std::error_code error;
   fs::create_directories(to, error);
   if (error) throw Error(ErrorCode::file, folder + ": cannot make the folder: " + error.message());
-  save_safetensors(to / "model.safetensors", weights.all(), {{"format", "pt"}});
-  remove_shards(to);
 
+  SmallFiles files;
   detail::Json config = own.config.json();
   const DType type = weights[Llama::table].dtype();
   config["torch_dtype"] = config["dtype"] =
       fmt::format("{}float{}", type == DType::bf16 ? "b" : "", 8 * size_of(type));
-  write_whole(to / "config.json", config.dump(2) + '\n');
-  if (own.generation_config) {
-    write_whole(to / "generation_config.json", own.generation_config->dump(2) + '\n');
-  } else {
-    fs::remove(to / "generation_config.json", error);
-  }
-  copy_tokenizer(own.folder, to);
+  files.add(to / "config.json", config.dump(2) + '\n');
+  files.add(
+      to / "generation_config.json",
+      own.generation_config ? std::optional(own.generation_config->dump(2) + '\n') : std::nullopt);
+  copy_tokenizer(own.folder, to, files);
+  save_safetensors(to / "model.safetensors", weights.all(), {{"format", "pt"}});
+  files.commit();
+  remove_shards(to);
 }
 
 }  // namespace troupe

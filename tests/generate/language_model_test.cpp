@@ -96,6 +96,19 @@ TEST_P(LanguageModels, TrainAlikeOnEveryLayoutAndAreSavedAndServed) {
                   "max_position_embeddings");
 }
 
+TEST_P(LanguageModels, ASaveThatFailsLeavesTheFolderAsItWas) {
+  const SmallLlama llama, other;
+  const LanguageModel model = llama.open();
+  const std::filesystem::path folder = other.folder / "";
+  const auto size = std::filesystem::file_size(folder / "model.safetensors");
+  std::filesystem::remove(folder / "config.json");
+  std::filesystem::create_directory(folder / "config.json");
+  NamedTensors weights = model.weights(worker()).all();
+  for (auto& [name, weight] : weights) weight = cast(weight, DType::f64);
+  EXPECT_FAILS(file, model.save(folder, weights), "config.json");
+  EXPECT_EQ(std::filesystem::file_size(folder / "model.safetensors"), size);
+}
+
 TEST_P(LanguageModels, ComputeInTheFilesTypeOrTheOneThatIsAskedFor) {
   const SmallLlama llama;
   const LanguageModel half(llama.folder / "", DType::bf16);
