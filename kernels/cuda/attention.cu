@@ -1,6 +1,5 @@
-// Attention's forward pass. A query's sums are kept relative to its greatest score so far, so no
-// more than a tile of scores exists at a time.
-#include "kernels/cuda/attention.cuh"
+// Attention's forward pass.
+#include "kernels/cuda/running_softmax.cuh"
 
 namespace troupe::detail::kernels {
 namespace {
@@ -19,51 +18,11 @@ struct Parts {
   int keys_each = 1 << 30;
 };
 
-template <int M>
-struct RunningSoftmax {
-  __device__ __forceinline__ RunningSoftmax() {
-    each_own_row<M>([&](int m, int half) { peak[m][half] = std::numeric_limits<float>::lowest(); });
-  }
-
-  /// Turns scores into weights, and brings `y` to the same footing.
-  template <int Keys, int Size>
-  __device__ __forceinline__ void weigh(Sums<M, Keys>& scores, Sums<M, Size>& y) {
-    each_own_row<M>([&](int m, int half) {
-      float higher = peak[m][half];
-      each_in_row<Keys>(half,
-                        [&](int piece, int i) { higher = fmaxf(higher, scores[m][piece][i]); });
-      higher = along_row(higher, [](float a, float b) { return fmaxf(a, b); });
-      const float factor = exponential(peak[m][half] - higher);
-      peak[m][half] = higher;
-      float more = 0;
-      each_in_row<Keys>(half, [&](int piece, int i) {
-        more += scores[m][piece][i] = exponential(scores[m][piece][i] - higher);
-      });
-      sum[m][half] = fmaf(sum[m][half], factor, more);
-      each_in_row<Size>(half, [&](int piece, int i) { y[m][piece][i] *= factor; });
-    });
-  }
-
-  __device__ __forceinline__ void finish() {
-    each_own_row<M>([&](int m, int half) {
-      sum[m][half] = along_row(sum[m][half], [](float a, float b) { return a + b; });
-    });
-  }
-  __device__ __forceinline__ float share(int m, int half) const {
-    return sum[m][half] == 0 ? 0 : 1 / sum[m][half];
-  }
-  __device__ __forceinline__ float log_sum(int m, int half) const {
-    return peak[m][half] + logf(sum[m][half]);
-  }
-
-  std::array<std::array<float, 2>, M> peak, sum{};
-};
-
 template <class Shape>
 __global__ void __launch_bounds__(Shape::threads, Shape::blocks_on_sm)
     attend(const __grid_constant__ AttentionOperands<typename Shape::T> job, BlockOrder order,
            HeadMover<Shape> mover, Parts parts) {
-  constexpr int m_bands = Shape::m, keys = Shape::passing;
+  constexpr int m_bands = Shape::m;
   constexpr bool takes_group = Shape::threads == warp_threads;
   // Without lengths to read, a block can find its place while the kernel before still runs.
   if (job.sequences.has_lengths()) {
@@ -97,18 +56,11 @@ __global__ void __launch_bounds__(Shape::threads, Shape::blocks_on_sm)
   });
   RunningSoftmax<m_bands> softmax;
   Sums<m_bands, Shape::size> y{};
-  pass_keys(
-      job, mover, q.from(Shape::own), sequence, takes_group ? at.head : at.head / job.group, begin,
-      queries > 0 ? limit_of(min(queries, Shape::own) - 1) : 0, [&](int first, auto k, auto v) {
-        if (first >= limits.any) return;
-        Sums<m_bands, keys> scores = q.from(top).template times_rows<m_bands, keys>(k);
-        each_own_row<m_bands>([&](int m, int half) {
-          each_in_row<keys>(half, [&](int piece, int i) { scores[m][piece][i] *= job.scale; });
-        });
-        limits.template hide_unseen<keys>(scores, first, least<float>());
-        softmax.template weigh<keys, Shape::size>(scores, y);
-        v.template add_weighted<m_bands, keys, Shape::size>(y, scores, 0);
-      });
+  pass_keys(job, mover, q.from(Shape::own), sequence, takes_group ? at.head : at.head / job.group,
+            begin, queries > 0 ? limit_of(min(queries, Shape::own) - 1) : 0,
+            [&](int first, auto k, auto v) {
+              softmax.template add_keys<Shape>(y, q.from(top), k, v, job.scale, limits, first);
+            });
 
   softmax.finish();
   const bool in_parts = takes_group && order.parts > 1;
@@ -120,14 +72,8 @@ __global__ void __launch_bounds__(Shape::threads, Shape::blocks_on_sm)
         at.part;
     if (lane_number() % 4 == 0)
       (in_parts ? parts.log_sums : job.log_sums)[line] = softmax.log_sum(m, half);
-    if (!in_parts) return;
-    const float share = softmax.share(m, half);
-#pragma unroll
-    for (int piece = 0; piece < Shape::size / 8; ++piece) {
-      store_pack(
-          parts.y + (line * Shape::size) + own_column(piece, 0),
-          Pack<float, 2>{{y[m][piece][2 * half] * share, y[m][piece][(2 * half) + 1] * share}});
-    }
+    if (in_parts)
+      softmax.template write_row<Shape::size>(y, m, half, parts.y + (line * Shape::size));
   });
   if (in_parts) return;
   mover.template store<Shape::size>(
@@ -136,24 +82,6 @@ __global__ void __launch_bounds__(Shape::threads, Shape::blocks_on_sm)
         return job.y.at(sequence.batch, sequence.start + query_of(top + row), head_of(top + row));
       });
 }
-
-/// Four elements of a weighted sum of parts, and its weights' total, both relative to `peak`.
-struct alignas(16) Merged {
-  __device__ __forceinline__ void add(const Merged& other) {
-    const float higher = fmaxf(peak, other.peak), own = exponential(peak - higher),
-                theirs = exponential(other.peak - higher);
-#pragma unroll
-    for (int j = 0; j < 4; ++j) sums.at[j] = fmaf(sums.at[j], own, other.sums.at[j] * theirs);
-    total = fmaf(total, own, other.total * theirs);
-    peak = higher;
-  }
-  static __device__ __forceinline__ Merged nothing() {
-    return {{}, std::numeric_limits<float>::lowest(), 0};
-  }
-
-  Pack<float, 4> sums;
-  float peak, total;
-};
 
 // `lanes` of a warp take four elements of one query's head, and share out the parts. All their
 // loads are in flight together.

@@ -167,33 +167,42 @@ struct KeyLimits {
   int all = std::numeric_limits<int>::max(), any = 0;
 };
 
-/// Passes a head's keys and values in [begin, end) through two pairs of tiles, as use(first, keys,
-/// values). Copies that were started before are finished by then too.
+/// Passes the keys in [begin, end) and their values through two pairs of tiles, as use(first, keys,
+/// values). load(first, keys, values) starts to fill a pair. Copies that were started before are
+/// finished by then too.
+template <class Shape, class Load, class Use>
+__device__ __forceinline__ void pass_tiles(typename Shape::Rows tiles, int begin, int end,
+                                           const Load& load, const Use& use) {
+  const auto with_pair = [&](const auto& function, int first, int stage) {
+    if (first < end)
+      function(first, tiles.from(2 * stage * Shape::passing),
+               tiles.from(((2 * stage) + 1) * Shape::passing));
+  };
+  with_pair(load, begin, 0);
+  finish_copies();
+#pragma unroll 1
+  for (int first = begin, stage = 0; first < end; first += Shape::passing, stage ^= 1) {
+    with_pair(load, first + Shape::passing, stage ^ 1);
+    with_pair(use, first, stage);
+    finish_copies();
+  }
+}
+
+/// The same for one head of a sequence.
 template <class Shape, class Use>
 __device__ __forceinline__ void pass_keys(const AttentionOperands<typename Shape::T>& job,
                                           const HeadMover<Shape>& mover, typename Shape::Rows tiles,
                                           const Sequence& sequence, Index key_head, int begin,
                                           int end, const Use& use) {
-  const auto load = [&](int first, int stage) {
-    if (first >= end) return;
+  const auto load = [&](int first, auto keys, auto values) {
     const auto from = [&](const auto& heads) {
       return [top = heads.at(sequence.batch, sequence.start + first, key_head),
               step = heads.token_stride](int row) { return top + (row * step); };
     };
-    mover.template load<Shape::passing>(tiles.from(2 * stage * Shape::passing), end - first,
-                                        from(job.k));
-    mover.template load<Shape::passing>(tiles.from(((2 * stage) + 1) * Shape::passing), end - first,
-                                        from(job.v));
+    mover.template load<Shape::passing>(keys, end - first, from(job.k));
+    mover.template load<Shape::passing>(values, end - first, from(job.v));
   };
-  load(begin, 0);
-  finish_copies();
-#pragma unroll 1
-  for (int first = begin, stage = 0; first < end; first += Shape::passing, stage ^= 1) {
-    load(first + Shape::passing, stage ^ 1);
-    use(first, tiles.from(2 * stage * Shape::passing),
-        tiles.from(((2 * stage) + 1) * Shape::passing));
-    finish_copies();
-  }
+  pass_tiles<Shape>(tiles, begin, end, load, use);
 }
 
 /// Calls `visit` with a value of the views' type and the size that its heads are padded to, if

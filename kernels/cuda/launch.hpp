@@ -56,10 +56,13 @@ const void* some_strided_map();
 const void* some_vector_fused();
 const void* some_strided_fused();
 
-/// Whether the current GPU's code has the instructions that the next three need.
+/// Whether the current GPU's code has the instructions that the next five need.
 bool has_tensor_core_code();
 bool try_thin_product(Queue& queue, const op::Matmul& matmul, std::span<const View> views);
+bool try_thin_products(Queue& queue, const op::ThinProducts& products, std::span<const View> views);
 /// False for f64, and for heads of over 512 bytes.
+bool try_paged_attention(Queue& queue, const op::PagedAttention& attention,
+                         std::span<const View> views);
 bool try_attention(Queue& queue, const op::Attention& attention, std::span<const View> views,
                    Flag* flag);
 bool try_attention_grad(Queue& queue, const op::AttentionGrad& grad, std::span<const View> views,

@@ -70,6 +70,17 @@ __device__ __forceinline__ float at_most_zero(float x) {
   return x;
 }
 
+/// The copies that this thread has started since the last call are one *lot*.
+__device__ __forceinline__ void end_lot() {
+  TROUPE_AMPERE_ASM("cp.async.commit_group;" :: : "memory");
+}
+/// Waits until all but the warp's latest so many lots are there.
+template <int Left>
+__device__ __forceinline__ void finish_lots() {
+  TROUPE_AMPERE_ASM("cp.async.wait_group %0;" ::"n"(Left) : "memory");
+  __syncwarp();
+}
+
 /// For the whole block.
 __device__ __forceinline__ void finish_copies() {
   TROUPE_AMPERE_ASM("cp.async.wait_all;" :: : "memory");

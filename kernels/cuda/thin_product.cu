@@ -1,172 +1,389 @@
-// A few rows times a transposed matrix of a half type, as a served layer has it. Its time is that
-// of reading the matrix, which here starts while the kernel before still runs, and needs no second
-// kernel to add up parts.
+// A few rows times transposed matrices of a half type, as a served layer has them. The time is that
+// of reading the matrices, so each block keeps 64 KiB of them in flight from start to end. If no
+// kernel of the program writes them, that starts while earlier kernels still run.
+//
+// A block takes every so many *tiles* of 16 rows of weights. Its warps take turns along them, in
+// *slices*, which pass through a ring in shared memory. x stays there whole. A warp reads only the
+// slices that it has copied, so the block meets only to add up a tile's sums.
 #include "kernels/cuda/tensor_cores.cuh"
 #include "kernels/formulas.hpp"
 
 namespace troupe::detail::kernels {
 namespace {
 
-// One instruction multiplies a tile of 16 rows by 8 columns.
-constexpr int tile_rows = 16;
-constexpr int tile_columns = 8;
-constexpr int pack = 8;
-// Four lanes share a row, so a warp takes this much of it in one step.
-constexpr int step_length = 4 * pack;
-// Steps that a warp loads before it uses the first.
-constexpr int steps = 4;
-constexpr int warps = block_threads / warp_threads;
-constexpr int round_length = warps * steps * step_length;
-constexpr int cache_line = 128;
-// By each block.
-constexpr int bytes_prefetched = 64 << 10;
+constexpr int tile_rows = 16, pack = 8, slice_length = 64;
+constexpr int slice_bytes = 2 * slice_length, slot_bytes = tile_rows * slice_bytes;
+constexpr int ring_slots = 5;
+constexpr int warps = block_threads / warp_threads, round_length = warps * slice_length;
 
 template <class T>
-struct ThinProduct {
+struct ThinMatrix {
   T* out;
-  const T* x;
   /// A row for each column of the result.
   const T* weights;
   /// May be null.
   const T* bias;
-  Index out_stride, x_stride, weights_stride;
-  int rows, columns, length;
-  float alpha;
-  op::Epilogue epilogue;
+  Index out_stride, weights_stride;
+  int columns;
+  int first_tile = std::numeric_limits<int>::max();
 };
 
-template <int Width, class T>
-__device__ __forceinline__ void prefetch_weights(const ThinProduct<T>& job, int left) {
-  constexpr int threads = block_threads / Width;
-  const int lines = min(bytes_prefetched / cache_line / Width, job.length * 2 / cache_line);
-  const int row = left + (static_cast<int>(threadIdx.x) / threads);
-  if (row >= job.columns) return;
-  const auto* bytes = reinterpret_cast<const std::byte*>(job.weights + (row * job.weights_stride));
-  for (int line = static_cast<int>(threadIdx.x) % threads; line < lines; line += threads)
-    prefetch(bytes + (line * cache_line));
-}
+template <class T>
+struct ThinJob {
+  /// A spare pack keeps the rows of x on different banks.
+  TROUPE_SHARED int x_pitch() const { return (rounds * round_length * 2) + pack_bytes; }
+  /// The gain follows the rows.
+  TROUPE_SHARED int x_bytes() const { return (rows + (gain != nullptr ? 1 : 0)) * x_pitch(); }
+  /// Of all warps, for one tile.
+  TROUPE_SHARED int sums() const { return warps * rows * tile_rows; }
+  std::size_t shared_bytes() const {
+    return (std::size_t{warps} * ring_slots * slot_bytes) + x_bytes() +
+           ((sums() + (warps * rows)) * sizeof(float));
+  }
+
+  std::array<ThinMatrix<T>, op::ThinProducts::most> matrices;
+  const T* x;
+  /// These may be null.
+  const T *gain, *added;
+  Index x_stride, added_stride;
+  int rows, length, rounds, tiles;
+  float alpha, epsilon;
+  op::Epilogue epilogue;
+  /// A tile then has 8 rows of each of two matrices.
+  bool gates;
+  bool has_constant_weights;
+};
 
 template <class T>
-__device__ __forceinline__ const uint4* as_pack(const T* address) {
-  return reinterpret_cast<const uint4*>(address);
+struct TilePlace {
+  __device__ __forceinline__ TilePlace(const ThinJob<T>& job, int tile)
+      : matrix((tile >= job.matrices[1].first_tile ? 1 : 0) +
+               (tile >= job.matrices[2].first_tile ? 1 : 0)),
+        left((tile - job.matrices[matrix].first_tile) * (job.gates ? tile_rows / 2 : tile_rows)) {}
+
+  int matrix, left;
+};
+
+__device__ __forceinline__ int warp_number() {
+  return static_cast<int>(threadIdx.x / warp_threads);
 }
 
-// For what is read once, and so should be the first to leave the cache.
-__device__ __forceinline__ uint4 load_once(const void* address) {
-  uint4 words;
-  asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "l"(address));
-  return words;
-}
+/// One warp's ring. Within a row of a slot, packs are shuffled by the row's number, which keeps
+/// them on different banks.
+template <class T>
+class WeightRing {
+ public:
+  __device__ __forceinline__ explicit WeightRing(const ThinJob<T>& job)
+      : job_(job), slots_(dynamic_shared<std::byte>() + (warp_number() * ring_slots * slot_bytes)) {
+    start_tile();
+  }
 
-// A block makes `Tiles` tiles of the result. Its warps take turns along the rows.
-template <class T, int Tiles>
-__global__ void __launch_bounds__(block_threads, 2)
-    thin_product(const __grid_constant__ ThinProduct<T> job) {
-  constexpr int width = Tiles * tile_columns;
-  const int thread = static_cast<int>(threadIdx.x);
-  const int warp = thread / warp_threads;
-  const int row = thread % warp_threads / 4;
-  const int left = static_cast<int>(blockIdx.x) * width;
-  prefetch_weights<width>(job, left);
-  const T* upper = job.x + (row * job.x_stride);
-  const T* lower = upper + (8 * job.x_stride);
-  const T* weights = job.weights + ((left + row) * job.weights_stride);
-  const int column = left + (thread % width);
-  follow_predecessor();
-  const T bias = job.bias != nullptr && column < job.columns ? job.bias[column] : T{};
+  /// Starts to copy the next slice, if there is one. It is a lot of its own.
+  __device__ __forceinline__ void copy_next() {
+    if (tile_ < job_.tiles) {
+      std::byte* slot = slots_ + (filled_ * slot_bytes);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        start_copy<pack_bytes>(slot + place_of(own_row(i), own_pack()), rows_[i] + at_,
+                               at_ < job_.length);
+      at_ += round_length;
+      if (at_ >= job_.rounds * round_length) {
+        tile_ += static_cast<int>(gridDim.x);
+        if (tile_ < job_.tiles) start_tile();
+      }
+    }
+    filled_ = filled_ + 1 == ring_slots ? 0 : filled_ + 1;
+    end_lot();
+  }
 
-  std::array<std::array<float, 4>, Tiles> sums{};
+  /// Its slot is the one that `copy_next` fills next.
+  __device__ __forceinline__ const std::byte* await_oldest() const {
+    finish_lots<ring_slots - 1>();
+    return slots_ + (filled_ * slot_bytes);
+  }
+  /// One of the four that a slot holds.
+  static __device__ __forceinline__ Fragment left_side(const std::byte* slot, int step) {
+    return load_matrices<false>(
+        slot + place_of(threadIdx.x % tile_rows, (2 * step) + (threadIdx.x / tile_rows % 2)));
+  }
+
+ private:
+  static __device__ __forceinline__ unsigned own_row(int i) {
+    return (threadIdx.x / 8 % 4) + (4 * i);
+  }
+  static __device__ __forceinline__ unsigned own_pack() { return threadIdx.x % 8; }
+  static __device__ __forceinline__ unsigned place_of(unsigned row, unsigned number) {
+    return (row * slice_bytes) + ((number ^ (row % 8)) * pack_bytes);
+  }
+
+  // Rows past the end repeat the last.
+  __device__ __forceinline__ void start_tile() {
+    const TilePlace<T> place(job_, tile_);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const ThinMatrix<T>& matrix = job_.matrices[job_.gates ? i / 2 : place.matrix];
+      const auto row = static_cast<int>(own_row(job_.gates ? i % 2 : i));
+      rows_[i] =
+          matrix.weights + (min(place.left + row, matrix.columns - 1) * matrix.weights_stride);
+    }
+    at_ = (warp_number() * slice_length) + static_cast<int>(own_pack() * pack);
+  }
+
+  const ThinJob<T>& job_;
+  std::byte* slots_;
+  std::array<const T*, 4> rows_;
+  int tile_ = static_cast<int>(blockIdx.x), at_ = 0, filled_ = 0;
+};
+
+/// x in shared memory. With a norm it is times the gain, and the sums are scaled at the end.
+template <class T>
+struct SharedRows {
+  /// Calls `visit` with the first element of each of this lane's packs of a row.
+  template <class Visit>
+  __device__ __forceinline__ void each_own_pack(const Visit& visit) const {
 #pragma unroll 1
-  for (int first = warp * steps * step_length; first < job.length; first += round_length) {
-    std::array<std::array<uint4, Tiles>, steps> w{};
-    std::array<uint4, steps> a{}, b{};
-#pragma unroll
-    for (int step = 0; step < steps; ++step) {
-      const int at = first + (step * step_length) + (thread % 4 * pack);
-#pragma unroll
-      for (int tile = 0; tile < Tiles; ++tile) {
-        if (at < job.length && left + (tile * tile_columns) + row < job.columns)
-          w[step][tile] = load_once(weights + (tile * tile_columns * job.weights_stride) + at);
-      }
-      if (at < job.length && row < job.rows) a[step] = *as_pack(upper + at);
-      if (at < job.length && row + 8 < job.rows) b[step] = *as_pack(lower + at);
-    }
-#pragma unroll
-    for (int step = 0; step < steps; ++step) {
-#pragma unroll
-      for (int tile = 0; tile < Tiles; ++tile) {
-        // Which term of a sum a lane holds does not matter, so long as it is the same on both
-        // sides. So packs go in as they come from memory.
-        const uint4 own = w[step][tile];
-        multiply<T>(sums[tile], {a[step].x, b[step].x, a[step].y, b[step].y}, own.x, own.y);
-        multiply<T>(sums[tile], {a[step].z, b[step].z, a[step].w, b[step].w}, own.z, own.w);
-      }
-    }
+    for (int round = lane_number() / 8; round < job.rounds; round += 4)
+      visit((round * round_length) + (warp_number() * slice_length) + (lane_number() % 8 * pack));
+  }
+  __device__ __forceinline__ T* row(int number) const {
+    return reinterpret_cast<T*>(data + (number * job.x_pitch()));
   }
 
-  __shared__ std::array<std::array<float, tile_rows * width>, warps> of_warp;
-#pragma unroll
-  for (int i = 0; i < Tiles * 4; ++i) {
-    const int down = row + (i % 4 / 2 * 8);
-    const int across = (i / 4 * tile_columns) + (thread % 4 * 2) + (i % 2);
-    of_warp[warp][(down * width) + across] = sums[i / 4][i % 4];
+  __device__ __forceinline__ void load() const {
+    each_own_pack([&](int at) {
+#pragma unroll 1
+      for (int i = 0; i < job.rows; ++i)
+        start_copy<pack_bytes>(row(i) + at, job.x + (i * job.x_stride) + at, at < job.length);
+      if (job.gain != nullptr)
+        start_copy<pack_bytes>(row(job.rows) + at, job.gain + at, at < job.length);
+    });
+    end_lot();
+    finish_lots<0>();
   }
-  __syncthreads();
-  for (int at = thread; at < job.rows * width && column < job.columns; at += block_threads) {
-    float sum = 0;
+
+  /// It writes the warp's part of each row's sum of squares.
+  __device__ __forceinline__ void take_gain(float* squares) const {
+#pragma unroll 1
+    for (int i = 0; i < job.rows; ++i) {
+      float sum = 0;
+      each_own_pack([&](int at) {
+        const Pack<T, pack> x = load_pack<pack>(row(i) + at),
+                            gain = load_pack<pack>(row(job.rows) + at);
+        Pack<float, pack> product;
 #pragma unroll
-    for (const auto& part : of_warp) sum += part[at];
-    sum = (job.alpha * sum) + widen(bias);
-    if (job.epilogue == op::Epilogue::relu) sum = formula::Relu::apply(sum);
-    if (job.epilogue == op::Epilogue::gelu) sum = formula::Gelu::apply(sum);
-    job.out[(at / width * job.out_stride) + column] = narrow<T>(sum);
+        for (int j = 0; j < pack; ++j) {
+          sum = fmaf(widen(x.at[j]), widen(x.at[j]), sum);
+          product.at[j] = widen(x.at[j]) * widen(gain.at[j]);
+        }
+        store_pack(row(i) + at, narrow_pack<T>(product));
+      });
+      squares[(i * warps) + warp_number()] =
+          Team::butterfly(sum, warp_threads, ~0U, [](float a, float b) { return a + b; });
+    }
+    __syncwarp();
+  }
+
+  /// What this lane names to `load_matrices`, for 8 rows from `top` on, in the first round.
+  __device__ __forceinline__ const std::byte* right_side(int top) const {
+    return reinterpret_cast<const std::byte*>(row(min(top + (lane_number() % 8), job.rows - 1)) +
+                                              (warp_number() * slice_length) +
+                                              (lane_number() / 8 * pack));
+  }
+
+  const ThinJob<T>& job;
+  std::byte* data;
+};
+
+/// The element of a tile's result that a thread makes, if any. Its operands load beside the
+/// weights.
+template <class T>
+class TileElement {
+ public:
+  __device__ __forceinline__ TileElement(const ThinJob<T>& job, int tile) : job_(job) {
+    if (row() >= job.rows || (job.gates && across() >= tile_rows / 2)) return;
+    const TilePlace<T> place(job, tile);
+    const ThinMatrix<T>& matrix = job.matrices[place.matrix];
+    const int column = place.left + across();
+    if (column >= matrix.columns) return;
+    out_ = matrix.out + (row() * matrix.out_stride) + column;
+    if (matrix.bias != nullptr) bias_ = matrix.bias[column];
+    if (job.gates && job.matrices[1].bias != nullptr) other_ = job.matrices[1].bias[column];
+    if (job.added != nullptr) other_ = job.added[(row() * job.added_stride) + column];
+  }
+
+  /// The sums are [row][column][warp], and the squares [row][warp].
+  __device__ __forceinline__ void write(const float* sums, const float* squares) const {
+    if (out_ == nullptr) return;
+    const auto total = [](const float* of_warps) {
+      Pack<float, warps> own = load_pack<warps>(of_warps);
+#pragma unroll
+      for (int i = warps - 1; i > 0; --i) own.at[(i - 1) / 2] += own.at[i];
+      return own.at[0];
+    };
+    const float scale =
+        job_.gain == nullptr
+            ? job_.alpha
+            : rsqrtf(__fdividef(total(squares + (row() * warps)), static_cast<float>(job_.length)) +
+                     job_.epsilon);
+    sums += threadIdx.x * warps;
+    float value = fmaf(scale, total(sums), widen(bias_));
+    if (job_.epilogue == op::Epilogue::relu) value = formula::Relu::apply(value);
+    if (job_.epilogue == op::Epilogue::gelu) value = formula::Gelu::apply(value);
+    *out_ =
+        narrow<T>(job_.gates ? formula::Silu::apply(value) *
+                                   fmaf(scale, total(sums + (tile_rows / 2 * warps)), widen(other_))
+                             : value + widen(other_));
+  }
+
+ private:
+  static __device__ __forceinline__ int row() { return static_cast<int>(threadIdx.x / tile_rows); }
+  static __device__ __forceinline__ int across() {
+    return static_cast<int>(threadIdx.x % tile_rows);
+  }
+
+  const ThinJob<T>& job_;
+  T* out_ = nullptr;
+  /// The second bias, or the element to add.
+  T bias_{}, other_{};
+};
+
+template <class T>
+__global__ void __launch_bounds__(block_threads, 2)
+    thin_product(const __grid_constant__ ThinJob<T> job) {
+  // The next kernel then takes each place that comes free, and starts on its own weights.
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+  WeightRing<T> ring(job);
+  const SharedRows<T> x{job, dynamic_shared<std::byte>() + (warps * ring_slots * slot_bytes)};
+  auto* const sums = reinterpret_cast<float*>(x.data + job.x_bytes());
+  float* const squares = sums + job.sums();
+  const std::array sides{x.right_side(0), x.right_side(8)};
+  if (!job.has_constant_weights) follow_predecessor();
+#pragma unroll 1
+  for (int slot = 0; slot < ring_slots; ++slot) ring.copy_next();
+  follow_predecessor();
+  x.load();
+  if (job.gain != nullptr) x.take_gain(squares);
+
+#pragma unroll 1
+  for (int tile = static_cast<int>(blockIdx.x); tile < job.tiles;
+       tile += static_cast<int>(gridDim.x)) {
+    const TileElement<T> element(job, tile);
+    std::array<std::array<float, 4>, 2> own{};
+#pragma unroll 1
+    for (int round = 0; round < job.rounds; ++round) {
+      const std::byte* slot = ring.await_oldest();
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const std::array left{ring.left_side(slot, 2 * half), ring.left_side(slot, (2 * half) + 1)};
+#pragma unroll
+        for (int band = 0; band < 2; ++band) {
+          if (band == 1 && job.rows <= 8) break;
+          const Fragment right = load_matrices<false>(sides[band] + (round * round_length * 2) +
+                                                      (half * slice_bytes / 2));
+          multiply<T>(own[band], left[0], right[0], right[1]);
+          multiply<T>(own[band], left[1], right[2], right[3]);
+        }
+      }
+      __syncwarp();
+      ring.copy_next();
+    }
+    __syncthreads();  // The last tile's readers are done.
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (const int row = own_column(i / 4, i); row < job.rows)
+        sums[(((row * tile_rows) + own_row(0, i % 4 / 2)) * warps) + warp_number()] =
+            own[i / 4][i % 4];
+    }
+    __syncthreads();
+    element.write(sums, squares);
   }
 }
 
+using ThinViews = op::ViewsOf<op::ThinProducts>;
+
 template <class T>
-void launch(Queue& queue, const op::Matmul& matmul, std::span<const View> views) {
-  const auto [out, x, weights, bias] = named(matmul, views);
-  const ThinProduct<T> job{.out = out.as<T>(),
-                           .x = x.as<T>(),
-                           .weights = weights.as<T>(),
-                           .bias = bias != nullptr ? bias->as<T>() : nullptr,
-                           .out_stride = out.stride(1),
-                           .x_stride = x.stride(1),
-                           .weights_stride = weights.stride(2),
-                           .rows = static_cast<int>(out.size(1)),
-                           .columns = static_cast<int>(out.size(2)),
-                           .length = static_cast<int>(x.size(2)),
-                           .alpha = static_cast<float>(matmul.alpha),
-                           .epilogue = matmul.epilogue};
-  const int tiles = job.columns > queue.sm_count() * tile_columns ? 2 : 1;
-  launch_kernel(queue, tiles == 2 ? thin_product<T, 2> : thin_product<T, 1>,
-                {blocks_for(job.columns, Index{tiles} * tile_columns), block_threads}, job);
+bool launch_if_it_fits(Queue& queue, const op::ThinProducts& products, const ThinViews& views,
+                       double alpha) {
+  const auto data = [](const View* view) { return view != nullptr ? view->as<T>() : nullptr; };
+  ThinJob<T> job{.matrices = {},
+                 .x = views.a->as<T>(),
+                 .gain = data(views.gain),
+                 .added = data(views.added),
+                 .x_stride = views.a->stride(1),
+                 .added_stride = views.added != nullptr ? views.added->stride(1) : 0,
+                 .rows = static_cast<int>(views.a->size(1)),
+                 .length = static_cast<int>(views.a->size(2)),
+                 .rounds = static_cast<int>(divide_up(views.a->size(2), round_length)),
+                 .tiles = 0,
+                 .alpha = static_cast<float>(alpha),
+                 .epsilon = static_cast<float>(products.epsilon),
+                 .epilogue = products.epilogue,
+                 .gates = products.ending == op::ThinProducts::Ending::gates,
+                 .has_constant_weights = products.has_constant_weights};
+  for (int i = 0; i < products.count; ++i) {
+    const View *out = views.outs.at(i), &weights = *views.bs.at(i);
+    job.matrices.at(i) = {data(out),
+                          weights.as<T>(),
+                          data(views.biases.at(i)),
+                          out != nullptr ? out->stride(1) : 0,
+                          weights.stride(2),
+                          static_cast<int>(weights.size(2))};
+    if (out == nullptr) continue;
+    job.matrices.at(i).first_tile = job.tiles;
+    job.tiles +=
+        static_cast<int>(divide_up(weights.size(2), job.gates ? tile_rows / 2 : tile_rows));
+  }
+  // CUDA takes 1 KiB more for each block.
+  const Index on_sm = std::min<Index>(
+      (most_shared_bytes() + 1024) / static_cast<Index>(job.shared_bytes() + 1024), 2);
+  if (on_sm == 0) return false;
+  // All blocks have about as many tiles.
+  const unsigned blocks = blocks_for(job.tiles, divide_up(job.tiles, on_sm * queue.sm_count()));
+  launch_kernel(queue, thin_product<T>, {blocks, block_threads, job.shared_bytes()}, job);
+  return true;
+}
+
+bool try_launch(Queue& queue, const op::ThinProducts& products, const ThinViews& views,
+                double alpha) {
+  const View& x = *views.a;
+  bool fits = x.size(2) % pack == 0 && x.stride(2) == 1 &&
+              x.layout.count() <= op::ThinProducts::most_elements &&
+              packs_align(x.data, x.type, x.size(1) > 1 ? x.stride(1) : 0, pack) &&
+              (views.gain == nullptr || packs_align(views.gain->data, x.type, 0, pack));
+  for (const View* weights : std::span(views.bs).first(products.count)) {
+    fits = fits && weights->stride(1) == 1 && weights->size(2) < Index{1} << 24 &&
+           packs_align(weights->data, x.type, weights->stride(2), pack);
+  }
+  return fits &&
+         (x.type == DType::f16 ? launch_if_it_fits<Half>
+                               : launch_if_it_fits<BFloat16>)(queue, products, views, alpha);
 }
 
 }  // namespace
 
 bool has_tensor_core_code() {
   cudaFuncAttributes attributes{};
-  return cudaFuncGetAttributes(&attributes, thin_product<Half, 1>) == cudaSuccess &&
+  return cudaFuncGetAttributes(&attributes, thin_product<Half>) == cudaSuccess &&
          attributes.ptxVersion >= 80;
 }
 
 bool try_thin_product(Queue& queue, const op::Matmul& matmul, std::span<const View> views) {
   const auto [out, x, weights, bias] = named(matmul, views);
   const Index length = x.size(2);
-  const Index columns = out.size(2);
   // cuBLASLt is faster where short rows would leave warps idle, or few columns would leave SMs so.
-  const bool pays = out.size(0) == 1 && out.size(1) <= tile_rows && length >= round_length &&
-                    columns >= length / 8 && columns < Index{1} << 24;
-  const bool fits = pays && matmul.beta == 0 && matmul.alpha != 0 && is_half_type(x.type) &&
-                    out.type == x.type && length % pack == 0 && x.stride(2) == 1 &&
-                    weights.stride(1) == 1 &&
-                    packs_align(x.data, x.type, x.size(1) > 1 ? x.stride(1) : 0, pack) &&
-                    packs_align(weights.data, x.type, weights.stride(2), pack);
-  if (fits) (x.type == DType::f16 ? launch<Half> : launch<BFloat16>)(queue, matmul, views);
-  return fits;
+  const bool pays = out.size(0) == 1 && out.size(1) <= op::ThinProducts::most_rows &&
+                    length >= 1024 && out.size(2) >= length / 8;
+  return pays && matmul.beta == 0 && matmul.alpha != 0 && is_half_type(x.type) &&
+         out.type == x.type &&
+         try_launch(queue, {.epilogue = matmul.epilogue}, {{&out}, {&weights}, {bias}, &x},
+                    matmul.alpha);
+}
+
+bool try_thin_products(Queue& queue, const op::ThinProducts& products,
+                       std::span<const View> views) {
+  return try_launch(queue, products, named(products, views), 1);
 }
 
 }  // namespace troupe::detail::kernels

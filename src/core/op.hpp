@@ -3,6 +3,7 @@
 // "Rows" are two-dimensional, with adjacent columns and any stride between rows.
 #pragma once
 
+#include <utility>
 #include <variant>
 
 #include "core/ops/attention.hpp"
@@ -17,12 +18,13 @@
 
 namespace troupe::detail {
 
-using Op = std::variant<op::Copy, op::Map, op::Matmul, op::MergedMatmul, op::Reduce, op::Softmax,
-                        op::SoftmaxGrad, op::Norm, op::NormGrad, op::Attention, op::AttentionGrad,
-                        op::Rotary, op::Cumsum, op::CrossEntropy, op::GatherRows, op::GatherAlong,
-                        op::ScatterRows, op::OneHot, op::ExpandFrames, op::TopK, op::Arange,
-                        op::Random, op::Combine, op::LatchFailure, op::DecideStep, op::Pool,
-                        op::StoreTokens, op::PagedAttention, op::ChooseTokens>;
+using Op =
+    std::variant<op::Copy, op::Map, op::Matmul, op::MergedMatmul, op::ThinProducts, op::Reduce,
+                 op::Softmax, op::SoftmaxGrad, op::Norm, op::NormGrad, op::Attention,
+                 op::AttentionGrad, op::Rotary, op::Cumsum, op::CrossEntropy, op::GatherRows,
+                 op::GatherAlong, op::ScatterRows, op::OneHot, op::ExpandFrames, op::TopK,
+                 op::Arange, op::Random, op::Combine, op::LatchFailure, op::DecideStep, op::Pool,
+                 op::StoreTokens, op::PagedAttention, op::ChooseTokens>;
 
 inline op::Outputs outputs_of(const Op& op) {
   return std::visit([](const auto& kind) { return kind.outputs(); }, op);
@@ -31,7 +33,8 @@ inline op::Outputs outputs_of(const Op& op) {
 /// How an op with these outputs uses its operand number `index`.
 inline Access access_of(op::Outputs outputs, std::size_t index) {
   if (index >= static_cast<std::size_t>(outputs.count)) return Access::read;
-  return outputs.read ? Access::update : Access::write;
+  return outputs.read && std::cmp_greater_equal(index, outputs.fresh) ? Access::update
+                                                                      : Access::write;
 }
 
 }  // namespace troupe::detail

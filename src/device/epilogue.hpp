@@ -3,6 +3,7 @@
 
 #include <array>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "kernels/formulas.hpp"
@@ -49,6 +50,46 @@ void for_each_merged_op(const op::MergedMatmul& merged, std::span<const View> vi
   const auto id =
       merged.kind == Kind::adds ? Formulas::id<formula::Add>() : Formulas::id<formula::GeluGrad>();
   run(op::Map{.formula = id, .type = out.type}, std::array{out, out, other});
+}
+
+/// For the norm's result, and for the second product of a gate.
+inline std::size_t spare_bytes(const op::ThinProducts& products, std::span<const View> views) {
+  const auto own = named(products, views);
+  return (own.a->layout.count() + own.outs[0]->layout.count()) * size_of(own.a->type);
+}
+
+template <class Run>
+void for_each_merged_op(const op::ThinProducts& products, std::span<const View> views,
+                        std::byte* spare, const Run& run) {
+  using kernels::Formulas;
+  namespace formula = kernels::formula;
+  const auto own = named(products, views);
+  const auto take_spare = [&](View like) {
+    like.data = std::exchange(spare, spare + (like.layout.count() * size_of(like.type)));
+    like.layout = Layout::row_major(like.layout.shape);
+    return like;
+  };
+  const auto as_rows = [](View view) {
+    view.layout = {{view.size(1), view.size(2)}, {view.stride(1), 1}};
+    return view;
+  };
+  const View a = products.normalises ? take_spare(*own.a) : *own.a, &out = *own.outs[0];
+  if (products.normalises) {
+    run(op::Norm{.epsilon = products.epsilon, .centres = false, .has_gain = true},
+        std::array{as_rows(a), as_rows(*own.a), *own.gain});
+  }
+  const View second = take_spare(out);
+  for (int i = 0; i < products.count; ++i) {
+    std::vector parts{own.outs.at(i) != nullptr ? *own.outs.at(i) : second, a, *own.bs.at(i)};
+    if (own.biases.at(i) != nullptr) parts.push_back(*own.biases.at(i));
+    run(op::Matmul{.epilogue = products.epilogue}, parts);
+  }
+  const auto map = [&](std::uint8_t id) { return op::Map{.formula = id, .type = out.type}; };
+  if (own.added != nullptr)
+    run(map(Formulas::id<formula::Add>()), std::array{out, out, *own.added});
+  if (products.ending != op::ThinProducts::Ending::gates) return;
+  run(map(Formulas::id<formula::Silu>()), std::array{out, out});
+  run(map(Formulas::id<formula::Mul>()), std::array{out, out, second});
 }
 
 }  // namespace troupe::detail

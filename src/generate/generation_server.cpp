@@ -9,6 +9,7 @@
 
 #include "api/internal.hpp"
 #include "core/start_thread.hpp"
+#include "generate/side_by_side.hpp"
 #include "generate/step_loop.hpp"
 #include "serve/weights.hpp"
 
@@ -39,14 +40,14 @@ class GenerationServer::State {
     for (const Group& group : replicas) {
       require(std::ssize(group.workers()) == group.size(),
               "a replica has workers in another process");
-      const Weights weights = load(group);
-      const bool is_on_group = std::ranges::any_of(
-          weights.all(), [](const auto& named) { return named.second.is_on_group(); });
-      const detail::PlacedModel placed{is_on_group ? group : Group(group.workers()[0]), weights,
-                                       model};
+      detail::PlacedModel placed{group, load(group), model};
+      if (std::ranges::none_of(placed.weights.all(),
+                               [](const auto& named) { return named.second.is_on_group(); }))
+        placed.group = group.workers()[0];
       const detail::ModelOutline outline = outline_of(placed, max_length, options_.name);
       if (known == nullptr && loops_.empty()) require_separate_tokens(placed, options_.name);
       vocabulary_ = outline.vocabulary;
+      put_side_by_side(placed);
       loops_.emplace_back(desk, loops_.size(), options_.name,
                           detail::StepRunner(placed, outline, limits, max_length, options_.name),
                           limits);

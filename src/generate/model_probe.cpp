@@ -9,21 +9,18 @@
 #include "generate/context.hpp"
 
 namespace troupe::detail {
-namespace {
 
 Tensor logits_of_rows(const PlacedModel& model, const Tensor& tokens, const Tensor& positions,
                       ModelOutline& outline) {
   const auto attend = [&](std::int64_t layer, std::size_t member, const Tensor& q, const Tensor& k,
                           const Tensor& v, std::optional<double> /*scale*/) {
-    outline.keys[{layer, member}] = {k.size(2), k.size(3), k.dtype()};
+    outline.keys[{layer, member}] = {q.size(2), k.size(2), k.size(3), k.dtype()};
     return q + mean(k + v, keep(2));
   };
   return call_packed(
       model.forward, model.weights,
       {replicate(tokens, model.group), replicate(positions, model.group), {}, attend});
 }
-
-}  // namespace
 
 ModelOutline outline_of(const PlacedModel& model, std::int64_t max_length,
                         const std::string& name) {

@@ -19,7 +19,7 @@ struct ModelOutline {
   struct Keys {
     bool operator==(const Keys&) const = default;
 
-    std::int64_t heads, size;
+    std::int64_t query_heads, heads, size;
     DType type;
   };
 
@@ -28,6 +28,10 @@ struct ModelOutline {
   std::int64_t vocabulary = 0;
 };
 
+/// Calls the model with an `attend` that keeps each token to itself, and fills in the outline's
+/// keys.
+Tensor logits_of_rows(const PlacedModel& model, const Tensor& tokens, const Tensor& positions,
+                      ModelOutline& outline);
 /// It blocks, and throws if the model fails at the last position.
 ModelOutline outline_of(const PlacedModel& model, std::int64_t max_length, const std::string& name);
 /// Throws if anything but `attend` mixes the tokens, or for what else a `Server` refuses.

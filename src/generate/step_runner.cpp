@@ -12,6 +12,7 @@
 #include "api/distributed/shares.hpp"
 #include "api/internal.hpp"
 #include "generate/context.hpp"
+#include "generate/key_spans.hpp"
 
 namespace troupe::detail {
 namespace {
@@ -19,6 +20,9 @@ namespace {
 constexpr int generation_side_stream = 4;
 constexpr std::int64_t settings_words = sizeof(StepRunner::Settings) / sizeof(std::int32_t);
 constexpr std::int64_t choice_words = sizeof(StepRunner::Choice) / sizeof(std::int32_t);
+constexpr std::int64_t span_words = sizeof(op::KeySpan) / sizeof(std::int32_t);
+// How many of attention's blocks run on an SM at once.
+constexpr std::int64_t lone_blocks_on_sm = 10, run_blocks_on_sm = 2;
 // A step of prompts makes few choices, and the output layer is large.
 constexpr std::int64_t few_choices = 8;
 
@@ -36,18 +40,27 @@ StepRunner::StepRunner(const PlacedModel& model, const ModelOutline& outline,
     : group_(model.group), stream_(group_.workers()[0].side_stream(generation_side_stream)) {
   const StreamGuard guard(stream_);
   const PrivateFailures thrown_here;
-  const std::int64_t most = limits.step_tokens, choices = limits.step_sequences;
-  const std::array lengths{most, most, most, choices, choices * settings_words};
-  std::partial_sum(lengths.begin(), lengths.end(), starts_.begin() + 1);
-  const std::int64_t pages_each = (max_length + op::page_tokens - 1) / op::page_tokens,
-                     rows = limits.pages * op::page_tokens;
-  inputs_ = group_.zeros({starts_[pages] + (choices * pages_each)}, DType::i32);
+  std::int64_t heads = 1, key_heads = 1;
+  for (const auto& [owner, keys] : outline.keys) {
+    heads = std::max(heads, keys.query_heads);
+    key_heads = std::max(key_heads, keys.heads);
+  }
+  const std::int64_t sms = stream_.worker().properties().sm_count;
+  wanted_lone_ = std::max<std::int64_t>(sms * lone_blocks_on_sm / key_heads, 1);
+  wanted_runs_ = std::max<std::int64_t>(sms * run_blocks_on_sm / heads, 1);
+  most_parts_ =
+      std::min<std::int64_t>(divide_up(max_length, op::KeySpan::key_step), op::KeySpan::most_parts);
+  add_sizes(limits);
+  const std::int64_t choices = limits.step_sequences;
+  inputs_ = group_.zeros(
+      {sizes_.back().starts[pages] + (choices * divide_up(max_length, op::page_tokens))},
+      DType::i32);
   choices_ = group_.zeros({choices, choice_words}, DType::i32);
-  ids_ = group_.zeros({rows}, DType::i32);
+  ids_ = group_.zeros({limits.pages * op::page_tokens}, DType::i32);
   Tensors made = ids_.parts();
   for (const auto& [owner, keys] : outline.keys) {
     made.push_back(caches_[owner] = group_.workers()[owner.second].zeros(
-                       {rows, 2, keys.heads, keys.size}, keys.type));
+                       {limits.pages, keys.heads, 2, op::page_tokens, keys.size}, keys.type));
   }
   try {
     when_ready(made).get();
@@ -57,34 +70,61 @@ StepRunner::StepRunner(const PlacedModel& model, const ModelOutline& outline,
                                   "); lower cache_tokens, or split the model over more workers");
   }
 
-  for (std::int64_t count = 1; sizes_.empty() || sizes_.back().tokens < most;
-       count = std::min(next_size(count), most)) {
-    if (std::min(count, choices) > 2 * few_choices) sizes_.push_back({count, few_choices});
-    sizes_.push_back({count, std::min(count, choices)});
-  }
   // The largest comes first, so that the arena need not grow.
   const Arena arena;
   for (Size& size : std::views::reverse(sizes_))
     size.program = record([&] { send_step(model, outline, size); }, {name, arena});
   const bool is_on_gpu = stream_.worker().backend() == Backend::cuda;
   for (const Size& size : std::span(sizes_).first(is_on_gpu ? sizes_.size() : 1))
-    run(size, blank_inputs()).choices();
+    run(size, blank_inputs(size)).choices();
 }
 
-Tensor StepRunner::section(Section which, std::int64_t count) const {
-  return slice(inputs_, 0, starts_.at(which), starts_.at(which) + count);
+// Small steps mostly have only answers, and those need no kernel for runs.
+void StepRunner::add_sizes(const Scheduler::Limits& limits) {
+  const std::int64_t most = limits.step_tokens, sequences = limits.step_sequences;
+  for (std::int64_t count = 1, last = 0; last < most;
+       last = std::exchange(count, std::min(next_size(count), most))) {
+    const std::int64_t choices = std::min(count, sequences);
+    if (last < sequences) add_size({choices, choices, false}, sequences);
+    if (count < std::min(2 * few_choices, most)) continue;
+    add_size({count, std::min(choices, few_choices), true}, sequences);
+    if (choices > few_choices && count >= std::min(8 * few_choices, most))
+      add_size({count, choices, true}, sequences);
+  }
+}
+
+void StepRunner::add_size(Size size, std::int64_t sequences) {
+  const std::int64_t lone = std::min(size.tokens, sequences),
+                     runs = std::min(size.tokens / 2, sequences) +
+                            (size.tokens / op::KeySpan::most_tokens);
+  const std::array lengths{std::min(lone + wanted_lone_, lone * most_parts_) * span_words,
+                           size.has_runs ? (runs + wanted_runs_) * span_words : 0,
+                           size.tokens,
+                           size.tokens,
+                           size.tokens,
+                           size.tokens,
+                           size.choices,
+                           size.choices * settings_words};
+  std::partial_sum(lengths.begin(), lengths.end(), size.starts.begin() + 1);
+  sizes_.push_back(std::move(size));
+}
+
+Tensor StepRunner::section(const Size& size, Section which) const {
+  if (which == pages) return slice(inputs_, 0, size.starts[pages], inputs_.count());
+  const Tensor words = slice(inputs_, 0, size.starts.at(which), size.starts.at(which + 1));
+  return which <= run_spans ? reshape(words, {words.count() / span_words, span_words}) : words;
 }
 
 void StepRunner::send_step(const PlacedModel& model, const ModelOutline& outline,
                            const Size& size) const {
-  const Tensor given = section(tokens, size.tokens), places = section(positions, size.tokens);
-  const Tensor ids =
-      where(given < 0, gather_rows(select(choices_, 1, 0), maximum(-1 - given, 0)), given);
+  Tensors ids;
   std::vector<PagedTokens> paged;
   for (std::size_t member = 0; member < group_.workers().size(); ++member) {
-    paged.push_back({places.parts()[member], section(first_pages, size.tokens).parts()[member],
-                     section(pages, inputs_.count() - starts_[pages]).parts()[member]});
-    store_tokens(raw_parts(ids_)[member], paged.back(), ids.parts()[member]);
+    const auto own = [&](Section which) { return section(size, which).parts()[member]; };
+    paged.push_back({own(rows), own(positions), own(first_pages), own(pages), own(lone_spans),
+                     size.has_runs ? own(run_spans) : Tensor(), static_cast<int>(wanted_runs_)});
+    ids.push_back(
+        store_tokens(raw_parts(ids_)[member], own(tokens), choices_.parts()[member], own(rows)));
   }
 
   ModelOutline seen;
@@ -97,25 +137,25 @@ void StepRunner::send_step(const PlacedModel& model, const ModelOutline& outline
   const auto attend = [&](std::int64_t layer, std::size_t member, const Tensor& q, const Tensor& k,
                           const Tensor& v, std::optional<double> scale) {
     const std::pair owner(layer, member);
-    seen.keys[owner] = {k.size(2), k.size(3), k.dtype()};
+    seen.keys[owner] = {q.size(2), k.size(2), k.size(3), k.dtype()};
     require_outline(outline.keys.contains(owner) && outline.keys.at(owner) == seen.keys[owner]);
     return paged_attention(q, k, v, caches_.at(owner), paged[member], scale);
   };
   // The model gets copies, which it may write.
-  const Tensor logits =
-      call_packed(model.forward, model.weights,
-                  {clone(ids), clone(places), section(needed, size.choices), attend});
+  const Tensor logits = call_packed(model.forward, model.weights,
+                                    {join_parts(group_, {}, ids), clone(section(size, positions)),
+                                     size.has_runs ? section(size, needed) : Tensor(), attend});
   require_outline(seen.keys == outline.keys && logits.size(1) == outline.vocabulary);
   for (std::size_t member = 0; member < paged.size(); ++member) {
     choose_tokens(slice(raw_parts(choices_)[member], 0, 0, size.choices), logits.parts().at(member),
-                  section(settings, size.choices * settings_words).parts()[member],
-                  ids_.parts()[member], paged[member].pages);
+                  section(size, settings).parts()[member], ids_.parts()[member],
+                  paged[member].pages);
   }
 }
 
-std::vector<std::int32_t> StepRunner::blank_inputs() const {
-  std::vector<std::int32_t> inputs(starts_[pages]);
-  std::fill(inputs.begin() + starts_[first_pages], inputs.begin() + starts_[needed], -1);
+std::vector<std::int32_t> StepRunner::blank_inputs(const Size& size) {
+  std::vector<std::int32_t> inputs(size.starts[pages]);
+  std::fill(inputs.begin() + size.starts[rows], inputs.begin() + size.starts[positions], -1);
   return inputs;
 }
 
@@ -130,18 +170,31 @@ StepRunner::Launched StepRunner::run(const Size& size,
 
 StepRunner::Launched StepRunner::launch(std::span<const Scheduler::Piece> step,
                                         std::span<const Settings> settings_in_order) {
-  std::vector<std::int32_t> inputs = blank_inputs();
+  std::int64_t all_tokens = 0;
+  for (const Scheduler::Piece& piece : step) all_tokens += piece.count;
+  const Size& size = *std::ranges::find_if(sizes_, [&](const Size& each) {
+    return each.tokens >= all_tokens && each.choices >= std::ssize(settings_in_order) &&
+           (each.has_runs || all_tokens == std::ssize(settings_in_order));
+  });
+  std::vector<std::int32_t> inputs = blank_inputs(size);
+  std::array<std::vector<op::KeySpan>, 2> sequences;
   const auto put = [&](Section which, std::int64_t at, std::int64_t value) {
-    inputs[starts_.at(which) + at] = static_cast<std::int32_t>(value);
+    inputs[size.starts.at(which) + at] = static_cast<std::int32_t>(value);
   };
   std::int64_t count = 0, choices = 0;
   for (const auto& [sequence, first, length, earlier_choice, chooses] : step) {
-    const std::int64_t first_page = std::ssize(inputs) - starts_[pages], end = first + length;
+    const std::int64_t first_page = std::ssize(inputs) - size.starts[pages], end = first + length;
+    sequences.at(length == 1 ? lone_spans : run_spans)
+        .push_back({static_cast<std::int32_t>(count), static_cast<std::int32_t>(length),
+                    static_cast<std::int32_t>(first_page), static_cast<std::int32_t>(first)});
     std::copy_n(sequence->pages.numbers.begin(), ((end - 1) / op::page_tokens) + 1,
                 std::back_inserter(inputs));
     for (std::int64_t position = first; position < end; ++position, ++count) {
       put(tokens, count,
           earlier_choice ? -1 - earlier_choice.value_or(0) : sequence->tokens[position]);
+      put(rows, count,
+          (sequence->pages.numbers[position / op::page_tokens] * std::int64_t{op::page_tokens}) +
+              (position % op::page_tokens));
       put(positions, count, position);
       put(first_pages, count, first_page);
     }
@@ -149,13 +202,17 @@ StepRunner::Launched StepRunner::launch(std::span<const Scheduler::Piece> step,
     Settings own = settings_in_order[choices];
     own.first_page = static_cast<std::int32_t>(first_page);
     own.length = static_cast<std::int32_t>(end);
-    std::memcpy(&inputs[starts_[settings] + (choices * settings_words)], &own, sizeof(own));
+    std::memcpy(&inputs[size.starts[settings] + (choices * settings_words)], &own, sizeof(own));
     put(needed, choices++, count - 1);
   }
-  const auto fits = [&](const Size& size) {
-    return size.tokens >= count && size.choices >= choices;
-  };
-  return run(*std::ranges::find_if(sizes_, fits), inputs);
+  for (const Section which : {lone_spans, run_spans}) {
+    const std::vector spans =
+        plan_spans(sequences.at(which), which == lone_spans ? wanted_lone_ : wanted_runs_);
+    std::ranges::copy(
+        std::as_bytes(std::span(spans)),
+        std::as_writable_bytes(std::span(inputs).subspan(size.starts.at(which))).begin());
+  }
+  return run(size, inputs);
 }
 
 std::vector<StepRunner::Choice> StepRunner::Launched::choices() const {

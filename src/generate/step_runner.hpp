@@ -38,22 +38,40 @@ class StepRunner {
   const Group& group() const { return group_; }
 
  private:
+  /// The sections of a step's inputs, in order. Only the last varies in its length.
+  enum Section : std::uint8_t {
+    lone_spans,
+    run_spans,
+    tokens,
+    rows,
+    positions,
+    first_pages,
+    needed,
+    settings,
+    pages
+  };
   struct Size {
     std::int64_t tokens, choices;
+    /// Otherwise each sequence has one token, and makes a choice.
+    bool has_runs;
+    std::array<std::int64_t, pages + 1> starts{};
     Program program{};
   };
-  /// The sections of `inputs_`, in order. Only the last varies in its length.
-  enum Section : std::uint8_t { tokens, positions, first_pages, needed, settings, pages };
 
-  Tensor section(Section which, std::int64_t count) const;
+  void add_sizes(const Scheduler::Limits& limits);
+  void add_size(Size size, std::int64_t sequences);
+  Tensor section(const Size& size, Section which) const;
   void send_step(const PlacedModel& model, const ModelOutline& outline, const Size& size) const;
   Launched run(const Size& size, const std::vector<std::int32_t>& inputs) const;
   /// With nothing but padding.
-  std::vector<std::int32_t> blank_inputs() const;
+  static std::vector<std::int32_t> blank_inputs(const Size& size);
 
   Group group_;
   Stream stream_;
-  std::array<std::int64_t, pages + 1> starts_{};
+  /// So many spans fill a GPU.
+  std::int64_t wanted_lone_ = 1, wanted_runs_ = 1;
+  /// Of one token's keys.
+  std::int64_t most_parts_ = 1;
   Tensor inputs_, choices_, ids_;
   /// By layer and member.
   std::map<std::pair<std::int64_t, std::size_t>, Tensor> caches_;

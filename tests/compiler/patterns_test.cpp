@@ -1,4 +1,6 @@
 // Each entry of the table of patterns, and random orders of the ops that they merge.
+#include <numbers>
+
 #include "compiler/checks.hpp"
 
 namespace troupe::test {
@@ -36,6 +38,7 @@ const std::array pattern_cases{
     TROUPE_CASE("spelled gelu", 0.5 * x * (1 + tanh(0.7978845608028654 * (x + (0.044715 * pow(x, 3)))))),
     TROUPE_CASE("gelu with no power", 0.5 * x * (1 + tanh(0.7978845608 * (x + (0.044715 * x * x * x))))),
     TROUPE_CASE("factored gelu", 0.5 * x * (1 + tanh(x * 0.7978845608 * (1 + (0.044715 * x * x))))),
+    TROUPE_CASE("exact gelu", x * 0.5 * (1 + erf(x / std::numbers::sqrt2))),
 };
 #undef TROUPE_CASE
 // clang-format on
@@ -52,6 +55,34 @@ TEST_P(Patterns, EachMakesOneNodeThatIsAsExact) {
         count_lines(recorded.dump, ": clone(") + count_lines(recorded.dump, ": arange(");
     EXPECT_EQ(count_nodes(recorded.dump) - others, 1) << name << '\n' << recorded.dump;
     EXPECT_TRUE(is_as_exact(recorded.results, function, inputs)) << name;
+  }
+}
+
+TEST_P(Patterns, ASpelledOutOpAndItsGradientAreOneNodeEach) {
+  start({.workers = 1, .skipped_passes = {"regions", "fuse"}});
+  using Form = Tensor (*)(const Tensor&);
+  const auto both_passes = [](Form form) -> Function {
+    return [form](const Tensors& in) {
+      const auto loss = [&](const Tensors& own) { return sum(matmul(form(own[0]), in[1])); };
+      return value_and_grad(loss, {in[0]}).gradients;
+    };
+  };
+  const std::vector<std::pair<Form, Form>> forms{
+      {[](const Tensor& x) { return softmax(x); },
+       [](const Tensor& x) {
+         const Tensor e = exp(x - max(x, keep(-1)));
+         return e / sum(e, keep(-1));
+       }},
+      {[](const Tensor& x) { return exact_gelu(x); },
+       [](const Tensor& x) { return x * 0.5 * (1 + erf(x / std::numbers::sqrt2)); }},
+      {[](const Tensor& x) { return exact_gelu(x); },
+       [](const Tensor& x) { return x * (0.5 * (1 + erf(x * std::sqrt(0.5)))); }}};
+  const Tensors inputs = draw_inputs(worker(), {{24, 32}, {32, 32}}, DType::f16);
+  for (const auto& [own, spelled] : forms) {
+    const Recorded recorded = run_recorded(both_passes(spelled), inputs);
+    EXPECT_EQ(count_nodes(recorded.dump), count_nodes(run_recorded(both_passes(own), inputs).dump))
+        << recorded.dump;
+    EXPECT_TRUE(is_as_exact(recorded.results, both_passes(spelled), inputs));
   }
 }
 

@@ -135,6 +135,7 @@ TEST_P(Regions, PositionsOfMaximaAreTheFirstAndNanWins) {
 }
 
 TEST_P(Regions, SpelledOutOpsAndTheirGradientsAreAsExactWithFewerRoundings) {
+  start({.workers = 1, .skipped_passes = {"patterns"}});
   const std::vector<Tensor (*)(const Tensor&)> forms{
       [](const Tensor& x) { return 0.5 * x * (1 + tanh(0.8 * (x + (0.04 * pow(x, 3))))); },
       [](const Tensor& x) { return x * 0.5 * (1 + erf(x / 1.4)); },

@@ -3,35 +3,42 @@
 
 #include <cmath>
 
-#include <troupe/ops/views.hpp>
-
 #include "api/send/call.hpp"
 
 namespace troupe::detail {
 
-void store_tokens(const Tensor& cache, const PagedTokens& tokens, const Tensor& first,
-                  const Tensor& second) {
-  const Call call("attend", {&cache, &first, if_defined(second)});
-  const Index count = tokens.positions.count();
-  const auto rows_of = [&](const Tensor& x) {
-    return x.defined() ? call.input(x, {count, x.count() / count}, Call::Form::adjacent_columns)
-                       : x;
-  };
-  const Tensor rows = reshape(cache, {cache.size(0), -1}), a = rows_of(first), b = rows_of(second);
-  const std::array<OpTensor, 6> all{rows, tokens.positions, tokens.first_pages, tokens.pages, a, b};
-  call.run(op::StoreTokens{}, std::span(all).first(b.defined() ? 6 : 5));
+Tensor store_tokens(const Tensor& cache, const Tensor& given, const Tensor& choices,
+                    const Tensor& rows) {
+  const Call call("attend", {&cache, &given, &choices});
+  Tensor ids = call.make(given.shape(), DType::i32);
+  call.run(op::StoreTokens{}, {ids, cache, given, choices, rows});
+  return ids;
 }
 
 Tensor paged_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& cache,
                        const PagedTokens& tokens, std::optional<double> scale) {
-  const Call call("attend", {&q, &cache});
+  const Call call("attend", {&q, &k, &v, &cache});
   if (scale && !std::isfinite(static_cast<float>(*scale)))
     call.reject("the scale is {}; it must be finite", *scale);
-  store_tokens(cache, tokens, k, v);
+  const auto heads = [&](const Tensor& x) {
+    return call.input(x, x.shape(), Call::Form::adjacent_columns);
+  };
+  const op::PagedAttention attention{scale.value_or(1 / std::sqrt(static_cast<double>(q.size(-1)))),
+                                     tokens.run_spans.defined(), tokens.split_runs};
   Tensor y = call.make(q.shape(), q.dtype());
-  call.run(op::PagedAttention{scale.value_or(1 / std::sqrt(static_cast<double>(q.size(-1))))},
-           {y, call.input(q, q.shape(), Call::Form::adjacent_columns), cache, tokens.positions,
-            tokens.first_pages, tokens.pages});
+  const Tensor queries = heads(q), keys = heads(k), values = heads(v);
+  const std::array<OpTensor, 11> all{y,
+                                     cache,
+                                     queries,
+                                     keys,
+                                     values,
+                                     tokens.rows,
+                                     tokens.positions,
+                                     tokens.first_pages,
+                                     tokens.pages,
+                                     tokens.lone_spans,
+                                     tokens.run_spans};
+  call.run(attention, std::span(all).first(all.size() - (attention.has_runs ? 0 : 1)));
   return y;
 }
 

@@ -11,12 +11,15 @@
 namespace troupe::detail {
 
 struct PagedTokens {
-  Tensor positions, first_pages, pages;
+  Tensor rows, positions, first_pages, pages;
+  /// Those of runs may be undefined.
+  Tensor lone_spans{}, run_spans{};
+  int split_runs = 0;
 };
 
-/// Into a contiguous cache. `second` may be undefined.
-void store_tokens(const Tensor& cache, const PagedTokens& tokens, const Tensor& first,
-                  const Tensor& second = {});
+/// Returns the ids.
+Tensor store_tokens(const Tensor& cache, const Tensor& given, const Tensor& choices,
+                    const Tensor& rows);
 /// Stores k and v, and then attends.
 Tensor paged_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& cache,
                        const PagedTokens& tokens, std::optional<double> scale);

@@ -2,6 +2,7 @@
 #include "api/programs/batch_trace.hpp"
 
 #include <algorithm>
+#include <map>
 
 #include "api/send/recorder.hpp"
 #include "compiler/graph/op_words.hpp"
@@ -36,6 +37,25 @@ const Recorder& batch_recorder() {
 }  // namespace
 
 std::size_t BatchTrace::count_so_far() { return batch_recorder().recording.nodes.size(); }
+
+std::vector<std::vector<std::size_t>> BatchTrace::siblings_among(const Tensors& weights) {
+  std::multimap<BufferId, std::size_t> unused;
+  for (const Tensor& weight : weights)
+    unused.emplace(Handles::of(weight).storage->spec.id, unused.size());
+  std::map<std::pair<BufferId, std::size_t>, std::vector<std::size_t>> by_input;
+  for (const Node& node : batch_recorder().recording.nodes) {
+    for (std::size_t i = 2; node.as<op::Matmul>() != nullptr && i < node.operands.size(); ++i) {
+      const BufferId id = node.operands[i].buffer.id;
+      if (unused.count(id) == 1)
+        by_input[{node.operands[1].buffer.id, i}].push_back(unused.extract(id).mapped());
+    }
+  }
+  std::vector<std::vector<std::size_t>> lots;
+  for (auto& [input, lot] : by_input) {
+    if (lot.size() > 1) lots.push_back(std::move(lot));
+  }
+  return lots;
+}
 
 BatchTrace::BatchTrace(std::size_t first, const Tensors& inputs, const Tensor& starts,
                        const Tensor& positions, const Tensors& outputs) {

@@ -63,6 +63,11 @@ class Graph {
   Readers readers(OperandRef value) const;
   /// Nothing writes what the operand reads, from its node up to but not including `end`.
   bool is_unchanged(OperandRef read, NodeRef end) const;
+  /// No node writes its storage, and it is the same one in every run.
+  bool is_constant(const Operand& operand) const {
+    return storages_.at(operand.buffer.id).writes.empty() &&
+           !recording_.parameters.contains(operand.buffer.id);
+  }
   /// The value is all of a temporary, which holds no other.
   bool has_own_storage(OperandRef value) const;
   /// In order.

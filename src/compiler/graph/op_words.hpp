@@ -85,9 +85,12 @@ class Words {
     } else if constexpr (count == 5) {
       const auto& [a, b, c, d, e] = value;
       add_all(a, b, c, d, e);
-    } else {
+    } else if constexpr (count == 6) {
       const auto& [a, b, c, d, e, f] = value;
       add_all(a, b, c, d, e, f);
+    } else {
+      const auto& [a, b, c, d, e, f, g] = value;
+      add_all(a, b, c, d, e, f, g);
     }
   }
 

@@ -35,6 +35,15 @@ inline bool is_whole(const Operand& operand) {
 inline bool writes(const Operand& operand) { return operand.access != Access::read; }
 inline bool reads(const Operand& operand) { return operand.access != Access::write; }
 
+/// Ops that were apart could share memory in ways that one kernel cannot.
+inline bool has_separate_outputs(const Node& node) {
+  return std::ranges::none_of(node.operands, [&](const NodeOperand& out) {
+    return writes(out) && std::ranges::any_of(node.operands, [&](const NodeOperand& slot) {
+             return &slot != &out && overlap(slot, out);
+           });
+  });
+}
+
 /// What some nodes touch, so that others can be moved past them.
 class Obstacles {
  public:

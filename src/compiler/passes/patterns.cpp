@@ -1,19 +1,18 @@
 // The table of patterns. Each entry describes some nodes, and makes one node that does their work.
 // To add a pattern, add an entry here and a case to tests/compiler/patterns_test.cpp.
 #include <cmath>
+#include <numbers>
 #include <utility>
 
 #include "compiler/passes/passes.hpp"
 #include "compiler/passes/terms.hpp"
+#include "compiler/passes/thin_products.hpp"
 
 namespace troupe::detail {
 namespace {
 
 using MergedKind = op::MergedMatmul::Kind;
 using Rewrite = std::optional<Node>;
-
-// A product with no more rows has a kernel of its own, which is faster than any merged one.
-constexpr Index thin_rows = 16;
 
 // A contiguous slot's elements, in the shape and the role of `model`.
 NodeOperand in_place_of(const NodeOperand& model, NodeOperand slot) {
@@ -92,7 +91,7 @@ Rewrite merge_with_product(const Match& match) {
   op::MergedMatmul merged{std::get<op::Matmul>(node->op), How};
   const auto own = named(merged.product, match.ops.at("op")->operands);
   if (merged.product.beta != 0 || own.out.layout.shape[0] != 1 ||
-      own.out.layout.shape[1] <= thin_rows || !is_half_type(own.out.type) ||
+      ThinNode::of(*match.ops.at("op")) || !is_half_type(own.out.type) ||
       (How == MergedKind::gelu_grad && own.bias != nullptr))
     return std::nullopt;
   if (merged.writes_another()) {
@@ -104,6 +103,91 @@ Rewrite merge_with_product(const Match& match) {
     return std::nullopt;
   }
   node->op = merged;
+  return node;
+}
+
+// The product with this name, if it is thin, and the match's result can take the place of its own.
+std::optional<ThinNode> thin_with_result(const Match& match, const char* name) {
+  std::optional<ThinNode> thin = ThinNode::of(*match.ops.at(name));
+  if (!thin || !match.result().layout.contiguous() || match.result().type != thin->a.type)
+    return std::nullopt;
+  thin->outs[0] = in_place_of(thin->outs[0], match.result());
+  return thin;
+}
+
+Rewrite add_to_thin_product(const Match& match) {
+  std::optional<ThinNode> thin = thin_with_result(match, "op");
+  const NodeOperand& other = match.tensor("other");
+  if (!thin || !other.layout.contiguous() || other.type != thin->a.type) return std::nullopt;
+  thin->op.ending = ThinNode::Ending::adds;
+  thin->last.push_back(to_read(in_place_of(thin->outs[0], other)));
+  return thin->node();
+}
+
+Rewrite gate_thin_product(const Match& match) {
+  std::optional<ThinNode> gate = thin_with_result(match, "gate");
+  const std::optional<ThinNode> gated = ThinNode::of(*match.ops.at("op"));
+  if (!gate || !gated || gate->op.epilogue != op::Epilogue::none || !gate->try_join(*gated))
+    return std::nullopt;
+  gate->op.ending = ThinNode::Ending::gates;
+  gate->outs.pop_back();
+  return gate->node();
+}
+
+// What comes before attention to a cache
+
+// It takes the inputs of the ops named "q" and "k" in the place of their results.
+Rewrite attend_to_inputs(const Match& match) {
+  Node node = *match.ops.at("op");
+  const auto own = named(std::get<op::PagedAttention>(node.op), node.operands);
+  for (const auto& [name, heads] : {std::pair("q", &own.q), std::pair("k", &own.k)}) {
+    const NodeOperand& in = match.ops.at(name)->operands[1];
+    const std::optional<Layout> layout = in.layout.reshaped(heads->layout.shape);
+    if (!layout || in.type != heads->type ||
+        in.layout.shape[in.layout.rank() - 1] != layout->shape[3])
+      return std::nullopt;
+    *heads = in;
+    heads->layout = *layout;
+  }
+  return node;
+}
+
+Rewrite attend_with_rotary(const Match& match) {
+  Rewrite node = attend_to_inputs(match);
+  if (!node || match.result().type == DType::f64) return std::nullopt;
+  const auto of_q = std::get<op::Rotary>(match.ops.at("q")->op),
+             of_k = std::get<op::Rotary>(match.ops.at("k")->op);
+  auto& preparation = std::get<op::PagedAttention>(node->op).preparation;
+  if (preparation.turns || preparation.normalises || of_q.backwards || of_k.backwards ||
+      of_q.interleaved != of_k.interleaved)
+    return std::nullopt;
+  const auto [first, second] =
+      std::minmax(match.ops.at("q"), match.ops.at("k"),
+                  [](NodeRef a, NodeRef b) { return a->order < b->order; });
+  const NodeOperand table = match.rotary_tables->table_for(first);
+  const Shape& heads = match.result().layout.shape;
+  if (table.layout.shape != Shape{1, heads[1], 1, heads[3]} ||
+      table.buffer.id != match.rotary_tables->table_for(second).buffer.id)
+    return std::nullopt;
+  preparation = {.turns = true, .interleaved = of_q.interleaved};
+  node->operands.push_back(to_read(table));
+  return node;
+}
+
+Rewrite attend_with_norms(const Match& match) {
+  Rewrite node = attend_to_inputs(match);
+  if (!node) return std::nullopt;
+  auto& preparation = std::get<op::PagedAttention>(node->op).preparation;
+  if (std::exchange(preparation.normalises, true)) return std::nullopt;
+  preparation.epsilon = std::get<op::Norm>(match.ops.at("q")->op).epsilon;
+  for (const char* name : {"q", "k"}) {
+    const auto norm = std::get<op::Norm>(match.ops.at(name)->op);
+    const NodeOperand& gain = match.ops.at(name)->operands.back();
+    if (norm.centres || !norm.has_gain || norm.has_bias || norm.epsilon != preparation.epsilon ||
+        gain.type != match.result().type)
+      return std::nullopt;
+    node->operands.push_back(gain);
+  }
   return node;
 }
 
@@ -137,11 +221,12 @@ Rewrite give_norm_vector(const Match& match) {
   return node;
 }
 
-// The op on the rows of "x", which gives the match's result.
-Rewrite on_rows(const Match& match, const Op& op) {
+// The op on the rows of "x", and of any further input, which gives the match's result.
+Rewrite on_rows(const Match& match, const Op& op, const NodeOperand* further = nullptr) {
   Node node = *match.members.front();
   node.op = op;
   node.operands = {match.result(), match.tensor("x")};
+  if (further != nullptr) node.operands.push_back(to_read(*further));
   for (NodeOperand& slot : node.operands) {
     const std::optional<Layout> rows =
         slot.layout.reshaped({slot.layout.count() / match.columns, match.columns});
@@ -168,16 +253,41 @@ Rewrite centre_norm(const Match& match) {
 
 Rewrite make_softmax(const Match& match) { return on_rows(match, op::Softmax{}); }
 
+Rewrite make_softmax_grad(const Match& match) {
+  return on_rows(match, op::SoftmaxGrad{}, match.ops.at("y")->operands.data());
+}
+
+// Of "x", with "other" before it if the formula takes two.
 template <class Formula>
 Rewrite make_map(const Match& match) {
   Node node = *match.members.front();
-  NodeOperand x = match.tensor("x");
-  const std::optional<Layout> layout = x.layout.reshaped(match.result().layout.shape);
-  if (!layout) return std::nullopt;
-  x.layout = *layout;
-  node.op = op::Map{.formula = kernels::Formulas::id<Formula>(), .type = x.type};
-  node.operands = {match.result(), x};
+  node.op = op::Map{.formula = kernels::Formulas::id<Formula>(), .type = match.tensor("x").type};
+  node.operands = {match.result(), match.tensor("x")};
+  if (Formula::arity == 2) node.operands.insert(node.operands.begin() + 1, match.tensor("other"));
+  for (NodeOperand& slot : std::span(node.operands).subspan(1)) {
+    const std::optional<Layout> layout = slot.layout.reshaped(match.result().layout.shape);
+    if (!layout) return std::nullopt;
+    slot.layout = *layout;
+  }
   return node;
+}
+
+// The gradient of the weights' share of their row's sum, where "x" is the output gradient. The
+// last term, for the maximum that was taken out, adds up to 0.
+Term spelled_softmax_grad() {
+  using namespace kernels::formula;
+  using namespace terms;
+  using terms::map;
+  const auto spread_sum = [](const Term& rows) {
+    return spread(of_each_row<op::Reduction::sum>(rows));
+  };
+  const Term dy = tensor("x"), weights = tensor("weights"), total = kept(spread_sum(weights));
+  Term y = kept(map<Div>(weights, total));
+  y.name = "y";
+  const Term of_total = spread_sum(map<Neg>(map<Div>(map<Mul>(dy, y), total)));
+  const Term direct = map<Mul>(map<Add>(map<Div>(dy, total), of_total), weights);
+  return map<Add>(direct,
+                  map<Where>(tensor("is greatest"), spread_sum(map<Neg>(direct)), number(0)));
 }
 
 struct Pattern {
@@ -204,16 +314,30 @@ std::vector<Pattern> make_patterns() {
   const Term angle = either(map<Mul>(slope, map<Add>(x, third_order)),
                             map<Mul>(map<Mul>(slope, x), map<Add>(number(1), second_order)));
   const Term gate = map<Add>(number(1), map<Tanh>(angle));
+  const auto over_root_two = [](const Term& value) {
+    return either(map<Div>(value, number(std::numbers::sqrt2)),
+                  map<Mul>(value, number(std::numbers::sqrt2 / 2)));
+  };
+  const auto half = [](const Term& value) { return map<Mul>(number(0.5), value); };
+  const Term exact_gate = map<Add>(number(1), map<Erf>(over_root_two(x)));
+  const auto through_erf = [&](const Term& dy) {
+    return over_root_two(map<ErfGrad>(dy, kept(over_root_two(x))));
+  };
   // clang-format off
   return {
       {map<Add>(product, other), accumulate},
       {either(map<Axpby>(alpha, product, beta, other), map<Axpby>(beta, other, alpha, product)), accumulate},
       {map<Add>(product, other), add_bias},
       {map<Add>(product, other), merge_with_product<MergedKind::adds>},
+      {map<Add>(product, other), add_to_thin_product},
+      {map<Mul>(map<Silu>(any<op::Matmul>("gate")), product), gate_thin_product},
       {map<Relu>(product), activate<op::Epilogue::relu>},
       {map<Gelu>(product), activate<op::Epilogue::gelu>},
       {map<Gelu>(shared(product)), merge_with_product<MergedKind::keeps_gelu_input>},
       {map<GeluGrad>(product, other), merge_with_product<MergedKind::gelu_grad>},
+
+      {any<op::PagedAttention>("op", {any<op::Rotary>("q"), any<op::Rotary>("k")}), attend_with_rotary},
+      {any<op::PagedAttention>("op", {any<op::Norm>("q"), any<op::Norm>("k")}), attend_with_norms},
 
       {map<Add>(any<op::NormGrad>("op"), other), add_to_norm_grad},
       {map<Mul>(output(1, any<op::CrossEntropy>("op")), number("scale")), scale_loss_gradient},
@@ -223,30 +347,29 @@ std::vector<Pattern> make_patterns() {
       {map<Mul>(normalised, other), give_norm_vector<&op::Norm::has_gain>},
       {map<Add>(normalised, other), give_norm_vector<&op::Norm::has_bias>},
       {map<Div>(weight, spread(of_each_row<sum>(weight))), make_softmax},
-      {either(map<Mul>(map<Mul>(number(0.5), x), gate), map<Mul>(x, map<Mul>(number(0.5), gate))), make_map<Gelu>},
+      {spelled_softmax_grad(), make_softmax_grad},
+      {either(map<Mul>(half(x), gate), map<Mul>(x, half(gate))), make_map<Gelu>},
+      {either(map<Mul>(half(x), exact_gate), map<Mul>(x, half(exact_gate))), make_map<ExactGelu>},
+      {either(map<Add>(through_erf(map<Mul>(other, kept(half(x)))), half(map<Mul>(other, kept(exact_gate)))),
+              map<Add>(through_erf(half(map<Mul>(other, x))), map<Mul>(other, kept(half(exact_gate))))), make_map<ExactGeluGrad>},
   };
   // clang-format on
 }
 
-// Ops that were apart could share memory in ways that one kernel cannot.
-bool has_separate_outputs(const Node& node) {
-  return std::ranges::none_of(node.operands, [&](const NodeOperand& out) {
-    return writes(out) && std::ranges::any_of(node.operands, [&](const NodeOperand& slot) {
-             return &slot != &out && overlap(slot, out);
-           });
-  });
-}
-
-std::optional<NodeRef> try_patterns(Graph& graph, NodeRef last) {
+std::optional<NodeRef> try_patterns(Graph& graph, RotaryTables& tables, NodeRef last,
+                                    bool& has_freed_values) {
   static const std::vector<Pattern> patterns = make_patterns();
   for (const Pattern& pattern : patterns) {
     for (const bool swapped : {false, true}) {
-      const std::optional<Match> match = match_term(graph, pattern.term, last, swapped);
+      std::optional<Match> match = match_term(graph, pattern.term, last, swapped);
       if (!match) continue;
+      match->rotary_tables = &tables;
       Rewrite node = pattern.rewrite(*match);
       if (!node || !has_separate_outputs(*node)) continue;
-      if (const std::optional<NodeRef> merged = graph.replace(match->members, std::move(*node)))
-        return merged;
+      const std::optional<NodeRef> merged = graph.replace(match->members, std::move(*node));
+      if (!merged) continue;
+      has_freed_values = has_freed_values || match->has_kept;
+      return merged;
     }
   }
   return std::nullopt;
@@ -255,9 +378,14 @@ std::optional<NodeRef> try_patterns(Graph& graph, NodeRef last) {
 }  // namespace
 
 void match_patterns(Graph& graph, const CompileOptions& /*options*/) {
-  for (auto node = graph.begin(); node != graph.end();) {
-    const std::optional<NodeRef> merged = try_patterns(graph, node);
-    node = merged ? *merged : std::next(node);
+  // Once a backward pass has no use for its forward pass's inner values, that can match too.
+  for (bool has_freed_values = true; std::exchange(has_freed_values, false);) {
+    RotaryTables tables(graph);
+    for (auto node = graph.begin(); node != graph.end();) {
+      const std::optional<NodeRef> merged = try_patterns(graph, tables, node, has_freed_values);
+      node = merged ? *merged : std::next(node);
+    }
+    if (has_freed_values) drop_dead_nodes(graph);
   }
 }
 

@@ -1,6 +1,7 @@
 // Products that share an operand become one, on matrices that lie side by side. Temporaries are
 // moved there. Weights have to lie so already, unless copying them costs little beside the gain.
 #include "compiler/passes/passes.hpp"
+#include "compiler/passes/thin_products.hpp"
 #include "core/matrix.hpp"
 
 namespace troupe::detail {
@@ -42,7 +43,7 @@ bool takes_gaps(OperandRef use) {
   if (const auto* reduce = node.as<op::Reduce>()) return &named(*reduce, node.operands).in == &*use;
   if (node.as<op::Matmul>() != nullptr) return rank == 3;
   if (node.as<op::Attention>() != nullptr || node.as<op::AttentionGrad>() != nullptr ||
-      node.as<op::Rotary>() != nullptr)
+      node.as<op::Rotary>() != nullptr || node.as<op::PagedAttention>() != nullptr)
     return rank == 4;
   if (node.as<op::Norm>() != nullptr || node.as<op::NormGrad>() != nullptr) return rank == 2;
   return node.as<op::Map>() != nullptr || node.as<op::Copy>() != nullptr;
@@ -243,6 +244,7 @@ std::optional<NodeRef> try_way(Graph& graph, NodeRef first, const Way& way) {
 }  // namespace
 
 void merge_products(Graph& graph, const CompileOptions& /*options*/) {
+  merge_thin_products(graph);
   for (const Way& way : ways) {
     for (auto node = graph.begin(); node != graph.end(); ++node) {
       if (node->as<op::Matmul>() == nullptr) continue;

@@ -66,6 +66,7 @@ class Matcher {
     if (!term.name.empty() && match.ops.emplace(term.name, node).first->second != node)
       return false;
     const auto* reduce = node->as<op::Reduce>();
+    if (reduce != nullptr && reduce->positions) match.inner.push_back({node, 1});
     return reduce == nullptr ||
            agree_on_columns(named(*reduce, node->operands).in.layout.shape[1], match);
   }
@@ -107,6 +108,12 @@ class Matcher {
                     attempt))
       return false;
     if (!term.is_shared) attempt.inner.push_back(*value);
+    if (term.is_kept) {
+      attempt.members = match.members;
+      attempt.inner = match.inner;
+      attempt.inputs.push_back(read);
+      attempt.has_kept = true;
+    }
     match = std::move(attempt);
     return true;
   }

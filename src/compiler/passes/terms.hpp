@@ -4,7 +4,7 @@
 #include <map>
 #include <string_view>
 
-#include "compiler/graph/graph.hpp"
+#include "compiler/passes/rotary.hpp"
 #include "kernels/formulas.hpp"
 
 namespace troupe::detail {
@@ -28,6 +28,8 @@ struct Term {
   std::size_t output = 0;
   /// Others may read the value too, so the rewritten node has to write it.
   bool is_shared = false;
+  /// It only says where the value comes from. Its nodes stay, as a forward pass's do.
+  bool is_kept = false;
 };
 
 namespace terms {
@@ -69,13 +71,20 @@ template <op::Reduction How>
 Term of_each_row(Term rows) {
   return {.kind = Term::Kind::op, .arguments = {std::move(rows)}, .accepts = [](const Node& node) {
             const auto* own = node.as<op::Reduce>();
-            return own != nullptr && own->kind == How && !own->positions &&
+            return own != nullptr && own->kind == How &&
                    named(*own, node.operands).in.layout.shape[2] == 1;
           }};
 }
 
 inline Term shared(Term op) {
   op.is_shared = true;
+  return op;
+}
+inline Term kept(Term op) {
+  op.is_kept = true;
+  if (op.kind == Term::Kind::either) {
+    for (Term& each : op.arguments) each = kept(std::move(each));
+  }
   return op;
 }
 inline Term output(std::size_t number, Term op) {
@@ -98,6 +107,9 @@ struct Match {
   std::map<std::string_view, NodeRef> ops{};
   /// The length of the rows that it reduces and spreads values along, or 0.
   Index columns = 0;
+  bool has_kept = false;
+  /// For a rewrite to use.
+  RotaryTables* rotary_tables = nullptr;
   /// The values that go with the rewrite, and the reads that do not.
   std::vector<OperandRef> inner{}, inputs{};
 };

@@ -10,44 +10,85 @@ namespace troupe::detail::op {
 inline constexpr int page_tokens = 16;
 
 /// Where each of a step's tokens lies in a cache. All are contiguous vectors of i32. `pages` lists
-/// each sequence's pages in turn. A token's *first page* is where its sequence begins in that list,
-/// or -1 for padding.
+/// each sequence's pages in turn. A token's *first page* is where its sequence begins in that list.
+/// Its row is -1 for padding.
 template <class T>
 struct PagedTokens {
-  T &positions, &first_pages, &pages;
+  T &rows, &positions, &first_pages, &pages;
 };
 
-/// Copies each token's row of `first`, and of `second` after it, to its row of the cache.
+/// Works out each token's id, and copies it to its row of the cache too. One that is given as -1 -
+/// n is the id of choice n of a `ChooseTokens`. All are contiguous i32.
 struct StoreTokens {
-  static Outputs outputs() { return {.count = 1, .read = true}; }
+  static Outputs outputs() { return {.count = 2, .read = true, .fresh = 1}; }
 
   template <class T>
   struct Operands {
-    T& cache;
-    PagedTokens<T> tokens;
-    T &first, *second;
+    T &ids, &cache, &given, &choices, &rows;
   };
   template <class T>
   static Operands<T> name(Cursor<T> next) {
-    return {next(), {next(), next(), next()}, next(), next(next.is_left())};
+    return {next(), next(), next(), next(), next()};
   }
 };
 
-/// Each token attends to its sequence up to itself. y and q are as in `Attention`, with one batch.
-/// The cache is contiguous [rows, keys and values, heads, size].
-struct PagedAttention {
-  double scale = 1;
+/// A share of the work of attending: some of one sequence's tokens, and a range of its keys.
+struct alignas(16) KeySpan {
+  static constexpr int most_tokens = 128, most_parts = 64, key_step = 64;
 
-  static Outputs outputs() { return {.count = 1}; }
+  /// The first of them in the step, and their number. A span that has none ends its list.
+  std::int32_t token = 0, tokens = 0;
+  std::int32_t first_page = 0, position = 0;
+  std::int32_t begin = 0, end = 0;
+  /// The parts of one token's keys follow each other.
+  std::int32_t part = 0, parts = 0;
+};
+
+/// Stores each token's key and value, and then lets it attend to its sequence up to itself. y, q, k
+/// and v are as in `Attention`, with one batch. The cache is contiguous [pages, key heads, keys and
+/// values, tokens of a page, size].
+///
+/// Two lists of `KeySpan` cover all that is attended, as rows of i32. One is for *lone* tokens,
+/// each its sequence's only one in the step. The other is for *runs* of tokens, and may be left
+/// out.
+struct PagedAttention {
+  /// What a recorded program has merged of the ops on q and k: an RMS norm of each head, with a
+  /// gain, and then a `Rotary`. That takes a contiguous f32 table, which has each token's cosines
+  /// and then its sines.
+  struct Preparation {
+    bool normalises = false;
+    double epsilon = 0;
+    bool turns = false, interleaved = false;
+  };
+
+  double scale = 1;
+  bool has_runs = true;
+  /// Only the first so many spans of runs can be parts.
+  int split_runs = 0;
+  Preparation preparation{};
+
+  static Outputs outputs() { return {.count = 2, .read = true, .fresh = 1}; }
 
   template <class T>
   struct Operands {
-    T &y, &q, &cache;
+    T &y, &cache, &q, &k, &v;
     PagedTokens<T> tokens;
+    T &lone_spans, *run_spans;
+    T *angles, *q_gain, *k_gain;
   };
   template <class T>
-  static Operands<T> name(Cursor<T> next) {
-    return {next(), next(), next(), {next(), next(), next()}};
+  Operands<T> name(Cursor<T> next) const {
+    return {next(),
+            next(),
+            next(),
+            next(),
+            next(),
+            {next(), next(), next(), next()},
+            next(),
+            next(has_runs),
+            next(preparation.turns),
+            next(preparation.normalises),
+            next(preparation.normalises)};
   }
 };
 

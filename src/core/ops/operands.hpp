@@ -15,6 +15,8 @@ struct Outputs {
   int count;
   /// The op also reads what they held before.
   bool read = false;
+  /// But not what the first so many of them held.
+  int fresh = 0;
 };
 
 /// Hands out an op's operands in order.

@@ -1,6 +1,8 @@
 // Matrix products.
 #pragma once
 
+#include <array>
+
 #include "core/ops/operands.hpp"
 
 namespace troupe::detail::op {
@@ -54,6 +56,56 @@ struct MergedMatmul {
   template <class T>
   T& other(std::span<T> views) const {
     return writes_another() ? views.front() : views.back();
+  }
+};
+
+/// Products of a half type that share their a, which has few rows, and the ops next to them. Each
+/// has the operands of a `Matmul` with one batch and neither alpha nor beta. So few rows leave the
+/// time of a launch beside that of reading b, and a recorded program makes one launch of them all.
+struct ThinProducts {
+  static constexpr int most = 3, most_rows = 16;
+  /// Of a, which a GPU keeps in shared memory.
+  static constexpr Index most_elements = 1 << 16;
+
+  enum class Ending : std::uint8_t {
+    /// Each has an output.
+    apart,
+    /// There is one, to which a tensor like its output is added.
+    adds,
+    /// There are two. The only output is SiLU of the first, times the second.
+    gates,
+  };
+
+  int count = 1;
+  /// A bit for each that has one.
+  unsigned biases = 0;
+  Epilogue epilogue = Epilogue::none;
+  Ending ending = Ending::apart;
+  /// An RMS norm with a gain comes first, in bf16. Its input takes the place of a.
+  bool normalises = false;
+  double epsilon = 0;
+  /// The program writes no b, so those can be read before its earlier ops have ended.
+  bool has_constant_weights = false;
+
+  Outputs outputs() const { return {.count = ending == Ending::gates ? 1 : count}; }
+
+  template <class T>
+  struct Operands {
+    std::array<T*, most> outs{}, bs{}, biases{};
+    T *a = nullptr, *gain = nullptr, *added = nullptr;
+  };
+  template <class T>
+  Operands<T> name(Cursor<T> next) const {
+    Operands<T> all;
+    for (int i = 0; i < outputs().count; ++i) all.outs.at(i) = &next();
+    all.a = &next();
+    for (int i = 0; i < count; ++i) {
+      all.bs.at(i) = &next();
+      all.biases.at(i) = next((biases >> i & 1) != 0);
+    }
+    all.gain = next(normalises);
+    all.added = next(ending == Ending::adds);
+    return all;
   }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bit>
+#include <functional>
 
 #include "device/cuda/blas.hpp"
 #include "device/cuda/cudnn.hpp"
@@ -56,9 +57,15 @@ struct CudaDispatch {
 
   void operator()(const op::MergedMatmul& merged) const {
     if (blas.try_merged(options.blas_handle, queue, merged, views)) return;
-    for_each_merged_op(merged, views, [&](const auto& part, std::span<const View> own) {
-      CudaDispatch{queue, own, options, blas, cudnn, has_tensor_cores}(part);
-    });
+    for_each_merged_op(merged, views, std::bind_front(&CudaDispatch::run_part, this));
+  }
+  void operator()(const op::ThinProducts& products) const {
+    if (has_tensor_cores && try_thin_products(queue, products, views)) return;
+    for_each_merged_op(products, views, queue.scratch(spare_bytes(products, views)),
+                       std::bind_front(&CudaDispatch::run_part, this));
+  }
+  void run_part(const Op& part, std::span<const View> own) const {
+    std::visit(CudaDispatch{queue, own, options, blas, cudnn, has_tensor_cores}, part);
   }
 
   void operator()(const op::Combine& combine) const {
@@ -85,6 +92,11 @@ struct CudaDispatch {
     if (cudnn.try_backward(queue, grad, views, options.workspace)) return;
     if (!has_tensor_cores || !try_attention_grad(queue, grad, views, options.flag))
       (*this)(kernels::PortableOp(grad));
+  }
+
+  void operator()(const op::PagedAttention& attention) const {
+    if (!has_tensor_cores || !try_paged_attention(queue, attention, views))
+      (*this)(kernels::PortableOp(attention));
   }
 
   void operator()(const op::Cumsum& cumsum) const {

@@ -85,6 +85,9 @@ void top_k_on_host(const kernels::TopKRows& job) {
 }  // namespace
 
 void run_on_host(const Op& op, std::span<const View> views, Flag* flag) {
+  const auto run_part = [flag](const Op& part, std::span<const View> own) {
+    run_on_host(part, own, flag);
+  };
   std::visit(
       [&]<class Kind>(const Kind& kind) {
         if constexpr (std::is_same_v<Kind, op::Copy>) {
@@ -96,9 +99,10 @@ void run_on_host(const Op& op, std::span<const View> views, Flag* flag) {
         } else if constexpr (std::is_same_v<Kind, op::Matmul>) {
           matmul_on_host(kind, views);
         } else if constexpr (std::is_same_v<Kind, op::MergedMatmul>) {
-          for_each_merged_op(kind, views, [&](const Op& part, std::span<const View> own) {
-            run_on_host(part, own, flag);
-          });
+          for_each_merged_op(kind, views, run_part);
+        } else if constexpr (std::is_same_v<Kind, op::ThinProducts>) {
+          std::vector<std::byte> spare(spare_bytes(kind, views));
+          for_each_merged_op(kind, views, spare.data(), run_part);
         } else if constexpr (std::is_same_v<Kind, op::TopK>) {
           top_k_on_host(kernels::TopKRows(views));
         } else {
