@@ -1,6 +1,9 @@
-// Generation through the server, with random weights in bf16, beside the limits of the card. With
-// --small, one small model stands for all, which is enough to try it on the host.
+// Generation through the server, with random weights in bf16, beside the limits of the card: all
+// parts, or those that the arguments name. With --small, one small model stands for all, which is
+// enough to try it on the host. generation.py and torch_generation.py have the peers.
 #include <random>
+#include <set>
+#include <thread>
 
 #include <fmt/core.h>
 
@@ -87,17 +90,45 @@ void measure_decoding(const RandomLlama& llama, std::int64_t clients, const Card
       llama.weight_bytes() + (llama.token_bytes() * static_cast<double>(clients * cached));
   bench::report(workload, "troupe", "us a step", seconds, 1e6 / timed_tokens);
   bench::report_one(workload, "its bytes, copied", "us a step", 1e6 * bytes / card.bytes);
+  if (llama.name == "smol135m") llama.print_case(workload, {{cached, 1}});
+}
+
+// Each thread reads its tokens one by one, as they come.
+void measure_threads(const RandomLlama& llama, std::int64_t threads, std::int64_t answer) {
+  constexpr std::int64_t prompt = 128;
+  const GenerationServer server({llama.worker}, llama.weights, llama.model,
+                                {.max_length = 1024, .cache_tokens = 1024 * threads});
+  bench::Samples rates;
+  for (int round = 0; round < 5; ++round) {
+    std::atomic<std::int64_t> tokens = 0;
+    const double seconds = bench::seconds_of([&] {
+      std::vector<std::jthread> clients(threads);
+      for (std::int64_t seed = round * threads; std::jthread & client : clients) {
+        client = std::jthread([&, ids = some_ids(prompt, ++seed)] {
+          const TokenStream stream = server.submit(ids, {.max_tokens = answer});
+          while (stream.next()) ++tokens;
+        });
+      }
+    });
+    bench::require(tokens == threads * answer, "the number of tokens");
+    rates.add(static_cast<double>(tokens) / seconds);
+  }
+  const std::string workload = fmt::format("generating for {} threads", threads);
+  bench::report(workload, "from C++", "tokens a second", rates, 1);
+  llama.print_case(workload, {static_cast<std::size_t>(threads), {prompt, answer}});
 }
 
 void measure_offline(const RandomLlama& llama, std::int64_t requests, const CardLimits& card) {
   std::mt19937 random(1);
   std::uniform_int_distribution<std::int64_t> length(100, 1024);
   std::vector<std::pair<Ids, std::int64_t>> work;
+  std::vector<std::array<std::int64_t, 2>> lengths;
   double products = 0, bytes = 0;
   std::int64_t steps = 0;
   for (std::int64_t i = 0; i < requests; ++i) {
     const std::int64_t prompt = length(random), answer = length(random);
     work.emplace_back(some_ids(prompt, i + 1), answer);
+    lengths.push_back({prompt, answer});
     products += llama.products_for_prompt(static_cast<double>(prompt));
     bytes += llama.token_bytes() * static_cast<double>(answer * ((2 * prompt) + answer)) / 2;
     steps = std::max(steps, answer);
@@ -117,6 +148,7 @@ void measure_offline(const RandomLlama& llama, std::int64_t requests, const Card
   });
   bench::report_one("offline", "troupe", "s", seconds);
   bench::report_one("offline", "its limit", "s", (products / card.products) + (bytes / card.bytes));
+  llama.print_case("offline", lengths);
 }
 
 void measure_long_prompts(const RandomLlama& llama, std::int64_t length) {
@@ -158,22 +190,26 @@ void measure_long_prompts(const RandomLlama& llama, std::int64_t length) {
 
 int main(int argc, char** argv) {
   return bench::run([&] {
-    const bool is_small = argc > 1 && std::string_view(argv[1]) == "--small";
+    std::set<std::string> parts(argv + 1, argv + argc);
+    const bool is_small = parts.erase("--small") != 0;
+    const auto wants = [&](const char* part) { return parts.empty() || parts.contains(part); };
     const Runtime runtime({.workers = 1, .compile = Compilation::at_once});
     const CardLimits card(runtime.worker(0), is_small);
     const auto llama = [&](const char* name, const RandomLlama::Sizes& sizes) {
       return RandomLlama(name, is_small ? RandomLlama::Sizes{1, 32, 2, 1, 16, 64, 1000} : sizes,
                          runtime.worker(0));
     };
-    {
-      const RandomLlama llama1b = llama("llama1b", {16, 2048, 32, 8, 64, 8192, 128'256});
-      for (const std::int64_t clients : {1, 64})
-        measure_decoding(llama1b, is_small ? std::min<std::int64_t>(clients, 2) : clients, card);
-      measure_long_prompts(llama1b, is_small ? 1024 : long_prompt);
+    const RandomLlama llama1b = llama("llama1b", {16, 2048, 32, 8, 64, 8192, 128'256});
+    if (wants("decoding")) {
+      for (const std::int64_t clients : {1, is_small ? 2 : 64})
+        measure_decoding(llama1b, clients, card);
+      measure_decoding(llama("llama8b", {32, 4096, 32, 8, 128, 14'336, 128'256, false}), 1, card);
+      measure_decoding(llama("smol135m", {30, 576, 9, 3, 64, 1536, 49'152}), 1, card);
     }
-    measure_decoding(llama("llama8b", {32, 4096, 32, 8, 128, 14'336, 128'256, false}), 1, card);
-    measure_decoding(llama("smol135m", {30, 576, 9, 3, 64, 1536, 49'152}), 1, card);
-    measure_offline(llama("qwen06b", {28, 1024, 16, 8, 128, 3072, 151'936, true, true}),
-                    is_small ? 4 : 256, card);
+    if (wants("prompts")) measure_long_prompts(llama1b, is_small ? 1024 : long_prompt);
+    if (wants("threads")) measure_threads(llama1b, is_small ? 4 : 64, is_small ? 16 : 512);
+    if (wants("offline"))
+      measure_offline(llama("qwen06b", {28, 1024, 16, 8, 128, 3072, 151'936, true, true}),
+                      is_small ? 4 : 256, card);
   });
 }

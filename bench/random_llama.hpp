@@ -49,6 +49,14 @@ struct RandomLlama {
     return open(smaller)(cut, minimum(tokens, 7));
   }
 
+  /// For the peers in Python. `lengths` has the sizes of the work.
+  void print_case(const std::string& workload,
+                  const std::vector<std::array<std::int64_t, 2>>& lengths) const {
+    fmt::print(R"({{"case": "{}", "config": {}, "header": {}, "lengths": {}}})"
+               "\n",
+               workload, config_of(sizes), header_of(sizes).first, lengths);
+  }
+
   std::string name;
   Sizes sizes;
   troupe::Worker worker;
@@ -84,17 +92,17 @@ struct RandomLlama {
     return all;
   }
 
-  // The file's values are a hole, which takes no room on the disk, and is never read.
-  static troupe::LanguageModel open(const Sizes& sizes) {
-    namespace fs = std::filesystem;
-    const fs::path folder = fs::temp_directory_path() / fmt::format("troupe-llama-{}", getpid());
-    fs::create_directory(folder);
-    std::ofstream(folder / "config.json") << fmt::format(
-        R"({{"model_type": "{}", "num_hidden_layers": {}, "hidden_size": {}, "num_attention_heads": {},
-            "num_key_value_heads": {}, "head_dim": {}, "intermediate_size": {}, "vocab_size": {},
-            "tie_word_embeddings": {}, "max_position_embeddings": 32768}})",
+  static std::string config_of(const Sizes& sizes) {
+    return fmt::format(
+        R"({{"model_type": "{}", "num_hidden_layers": {}, "hidden_size": {}, "num_attention_heads": {}, )"
+        R"("num_key_value_heads": {}, "head_dim": {}, "intermediate_size": {}, "vocab_size": {}, )"
+        R"("tie_word_embeddings": {}, "max_position_embeddings": 32768}})",
         sizes.is_qwen ? "qwen3" : "llama", sizes.layers, sizes.width, sizes.heads, sizes.key_heads,
         sizes.head_size, sizes.hidden, sizes.vocabulary, sizes.is_tied);
+  }
+
+  /// That of a safetensors file, and the bytes after it.
+  static std::pair<std::string, std::int64_t> header_of(const Sizes& sizes) {
     std::vector<std::string> entries;
     std::int64_t end = 0;
     for (const auto& [name, shape] : shapes_of(sizes)) {
@@ -103,12 +111,21 @@ struct RandomLlama {
                       to_string(shape), end, end + (2 * shape.count())));
       end += 2 * shape.count();
     }
-    const std::string header = fmt::format("{{{}}}", fmt::join(entries, ", "));
+    return {fmt::format("{{{}}}", fmt::join(entries, ", ")), end};
+  }
+
+  // The file's values are a hole, which takes no room on the disk, and is never read.
+  static troupe::LanguageModel open(const Sizes& sizes) {
+    namespace fs = std::filesystem;
+    const fs::path folder = fs::temp_directory_path() / fmt::format("troupe-llama-{}", getpid());
+    fs::create_directory(folder);
+    std::ofstream(folder / "config.json") << config_of(sizes);
+    const auto [header, bytes] = header_of(sizes);
     const std::uint64_t length = header.size();
     std::ofstream(folder / "model.safetensors")
             .write(reinterpret_cast<const char*>(&length), sizeof(length))
         << header;
-    fs::resize_file(folder / "model.safetensors", sizeof(length) + length + end);
+    fs::resize_file(folder / "model.safetensors", sizeof(length) + length + bytes);
     troupe::LanguageModel model(folder);
     fs::remove_all(folder);
     return model;

@@ -38,7 +38,7 @@ ON_GPU = [
 ANYWHERE = ["idle", "soak", "scaling", "checkpoints", "memory", "groups"]
 WITH_TORCH = ["small_ops", "train", "python", "kernels"]
 # These have peers of their own, which can read what the C++ program has printed.
-WITH_OWN_PEER = ["gpt", "ops", "attention", "encoder"]
+WITH_OWN_PEER = ["gpt", "ops", "attention", "encoder", "generation"]
 Row = dict[str, Any]
 
 
@@ -66,6 +66,8 @@ def commands(program: Path, gpu_count: int) -> list[list[str]]:
     start = ["env", "TROUPE_STAND_IN_STRICT=0"]
     if program.name == "python":
         return [[*python, str(Path(__file__).with_name("from_python.py"))]]
+    if program.name == "generation":
+        return [[str(program)], [*python, str(Path(__file__).with_name("generation.py"))]]
     if program.name == "calling":
         both = [[str(program)], [*python, str(Path(__file__).with_name("calling.py"))]]
         other = ["env", "CUDA_VISIBLE_DEVICES=0"] if gpu_count > 1 else [*start, str(script), "8"]

@@ -123,6 +123,9 @@ def targets(results: Results) -> Iterator[Target]:
     for case, least in (("llama1b, 1", 0.65), ("llama8b, 1", 0.85), ("llama1b, 64", 0.7)):
         yield between(f"decoding {case} clients", "its bytes, copied", "troupe", at_least=least)
     yield between("offline", "its limit", "troupe", at_least=0.7)
+    yield between("offline", "transformers", "troupe", at_least=3)
+    yield between("decoding smol135m, 1 clients", "troupe", "torch compiled graph", at_most=0.5)
+    yield between("generating for 64 threads", "from Python", "from C++", at_least=0.9)
     yield between("a client's gap", "beside a long prompt", "usual", at_most=5)
     yield between("a long prompt", "to its first token", "one pass", at_most=1.5)
     yield between("first token", "after a shared prefix", "cold", at_most=0.2)
