@@ -21,15 +21,13 @@ filter='-*/cuda*'
 [[ $1 == address ]] || filter+=':On/Reductions.*:On/Softmax.*:On/Products.*:On/Elementwise.*'
 # These spend minutes on large tensors, and smaller tests take the same paths between threads.
 [[ $1 == address ]] || filter+=':On/Training.AnyNumberOfWorkers*:On/Layouts.OneForwardOneBackwardHolds*'
-shards=()
-for shard in $(seq "$(nproc)"); do
-  GTEST_TOTAL_SHARDS=$(nproc) GTEST_SHARD_INDEX=$((shard - 1)) \
-    run "$build/tests/troupe_tests" --gtest_brief=1 --gtest_filter="$filter" &
-  shards+=($!)
-done
-status=0
-for shard in "${shards[@]}"; do wait "$shard" || status=1; done
-((status == 0))
+# Many shards, so that no core is idle while the last ones run. Some tests mostly wait.
+export GTEST_TOTAL_SHARDS=24
+export -f run
+# shellcheck disable=SC2016
+seq 0 $((GTEST_TOTAL_SHARDS - 1)) | xargs -P $(($(nproc) + 1)) -I{} env GTEST_SHARD_INDEX={} \
+  bash -c 'run "$@"' run "$build/tests/troupe_tests" --gtest_brief=1 --gtest_filter="$filter"
+unset GTEST_TOTAL_SHARDS
 run "$build/tests/static_runtime"
 
 # expect_race PATTERN [argument]
