@@ -5,6 +5,7 @@ import os
 import random
 import sys
 import time
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -76,7 +77,7 @@ class Decoder:
 
 def measure_decoding(case: Case) -> None:
     model = Decoder(case)
-    plain = [model.start, model.block, model.finish]
+    plain: list[Callable[..., Tensors]] = [model.start, model.block, model.finish]
     options: dict[str, str | int | bool] = {"coordinate_descent_tuning": True}
     compiled = [
         torch.compile(each, dynamic=False, fullgraph=True, options=options) for each in plain
@@ -87,8 +88,7 @@ def measure_decoding(case: Case) -> None:
         flow = start()
         for layer in model.layers:
             flow[:2] = block(flow, layer)
-        result: Tensors = finish(flow[:2])
-        return result
+        return finish(flow[:2])
 
     def take_token() -> None:
         model.token.copy_(step()[1])
@@ -119,6 +119,8 @@ def measure_offline(case: Case) -> None:
             left[manager.add_request(ids, max_new_tokens=answer)] = answer
         while left and time.perf_counter() < start + MOST_SECONDS:
             result = manager.get_result(timeout=0.1)
+            if not manager.is_running():
+                raise RuntimeError("transformers has stopped before it has answered")
             if result and len(result.generated_tokens) != left.pop(result.request_id):
                 raise RuntimeError(f"wrong result: an answer of transformers: {result.error}")
         report("offline", "transformers", "s", [time.perf_counter() - start])

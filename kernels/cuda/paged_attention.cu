@@ -153,14 +153,15 @@ struct SpanWork {
     __syncthreads();
     const bool is_last =
         threadIdx.x == 0 && atomicAdd(list.counters + 1 + first_item, 1) == span.parts - 1;
-    if (__syncthreads_or(is_last) != 0) merge(first_item);
+    if (__syncthreads_or(is_last ? 1 : 0) != 0) merge(first_item);
   }
 
   // A thread has the loads of several parts in flight, for two runs of four elements.
   __device__ __forceinline__ void merge(int first_item) const {
+    [[maybe_unused]] constexpr int rounds_at_once = is_lone ? 1 : 4;
     constexpr int at_once = is_lone ? 8 : 2, runs = Shape::size / 8;
     __threadfence();
-#pragma unroll(is_lone ? 1 : 4)
+#pragma unroll rounds_at_once
     for (int i = static_cast<int>(threadIdx.x); i < rows * runs; i += Shape::threads) {
       const int row = i / runs, column = i % runs * 8;
       std::array all{Merged::nothing(), Merged::nothing()};

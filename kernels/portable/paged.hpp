@@ -89,7 +89,7 @@ struct PrepareHeads : PagedHeads<T> {
     /// Null for a query.
     const T* value;
     const T *gain, *from;
-    /// Null for a key.
+    /// A key goes to the cache instead.
     T* to;
     const float* angles;
   };
@@ -116,8 +116,8 @@ struct PrepareHeads : PagedHeads<T> {
     if (key_head < 0)
       return {token, key_head, nullptr, q_gain, q.at(0, token, head), this->y.at(0, token, head),
               own};
-    return {token,   key_head, v.at(0, token, key_head), k_gain, k.at(0, token, key_head),
-            nullptr, own};
+    return {token,       key_head, v.at(0, token, key_head), k_gain, k.at(0, token, key_head),
+            this->cache, own};
   }
 
   template <class Team>

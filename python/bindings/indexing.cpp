@@ -135,11 +135,20 @@ Tensor read_part(Indexed part) {
   return index_by(part.view, part.indices, first);
 }
 
-/// Where NumPy or PyTorch would give a view, troupe may have to copy. This has the tensor and the
-/// index of each such copy that Python holds.
+/// Where NumPy or PyTorch would give a view, troupe may have to copy. This has what each such copy
+/// stands for, while Python holds it.
 auto& copies_for_views() {
-  static auto* const all = new std::unordered_map<PyObject*, std::pair<Tensor, nb::object>>;
+  static auto* const all = new std::unordered_map<PyObject*, Indexed>;
   return *all;
+}
+
+nb::object copy_for_view(const Indexed& part) {
+  nb::object copy = nb::cast(read_part(part).as_read_only());
+  nb::keep_alive_obj(copy, nb::capsule(copy.ptr(), [](void* key) noexcept {
+                       static_cast<void>(copies_for_views().extract(static_cast<PyObject*>(key)));
+                     }));
+  copies_for_views()[copy.ptr()] = part;
+  return copy;
 }
 
 nb::typed<nb::object, Tensor> get_item(const Tensor& x, nb::handle index) {
@@ -147,12 +156,12 @@ nb::typed<nb::object, Tensor> get_item(const Tensor& x, nb::handle index) {
   if (part.indices.empty() && part.reversed.empty()) return nb::cast(std::move(part.view));
   if (std::ranges::any_of(part.indices, [](const Tensor& each) { return each.rank() > 0; }))
     return nb::cast(read_part(std::move(part)));
-  nb::object copy = nb::cast(read_part(std::move(part)).as_read_only());
-  nb::keep_alive_obj(copy, nb::capsule(copy.ptr(), [](void* key) noexcept {
-                       static_cast<void>(copies_for_views().extract(static_cast<PyObject*>(key)));
-                     }));
-  copies_for_views()[copy.ptr()] = {x, nb::borrow(index)};
-  return copy;
+  // The caller may go on to change its own.
+  for (Tensor& each : part.indices) {
+    const Unlocked while_sending;
+    each = clone(each);
+  }
+  return copy_for_view(part);
 }
 
 void set_where(const Tensor& x, Tensor mask, const Value& value) {
@@ -167,9 +176,7 @@ void set_where(const Tensor& x, Tensor mask, const Value& value) {
   masked_fill(x, mask, value, into(x));
 }
 
-void set_item(const Tensor& x, nb::handle index, const Value& value) {
-  if (is_mask(index)) return set_where(x, *as_tensor(index), value);
-  Indexed part = apply_index(x, index);
+void write_part(Indexed part, const Value& value) {
   if (!part.indices.empty() && !part.reversed.empty())
     throw nb::index_error("to write by indices, use slices with positive steps");
   const Unlocked while_sending;
@@ -183,6 +190,11 @@ void set_item(const Tensor& x, nb::handle index, const Value& value) {
                          ? *value.tensor()
                          : flip(broadcast_to(*value.tensor(), part.view.shape()), part.reversed));
   }
+}
+
+void set_item(const Tensor& x, nb::handle index, const Value& value) {
+  is_mask(index) ? set_where(x, *as_tensor(index), value)
+                 : write_part(apply_index(x, index), value);
 }
 
 std::int64_t length_of(const Tensor& x) {
@@ -199,11 +211,11 @@ nb::object update_in_place(nb::pointer_and_handle<Tensor> x,
     write(*x.p);
     return nb::borrow(x.h);
   }
-  const auto [whole, index] = found->second;
-  const Tensor values = read_part(apply_index(whole, index));
+  const Indexed part = found->second;
+  const Tensor values = read_part(part);
   write(values);
-  set_item(whole, index, values);
-  return get_item(whole, index);
+  write_part(part, values);
+  return copy_for_view(part);
 }
 
 void bind_indexing(nb::class_<Tensor>& tensor) {

@@ -36,8 +36,8 @@ void require_one_for_each_item(const Pullback& pass, const Tensors& inputs) {
                       const bool is_one_fewer = count == own - 1 && (count > 1 || own != rows);
                       return count % own == 0 || is_one_fewer || (count > 1 && own % count == 0);
                     });
-  const bool has_lost_rows =
-      fits && rows > 1 && losses.size(0) != rows && pass.is_reduced_over(rows);
+  const bool has_lost_rows = fits && rows > 1 && std::ranges::count(losses.shape(), rows) == 0 &&
+                             pass.is_reduced_over(rows);
   require_of(
       trainer_name, fits && !has_lost_rows,
       "for {} rows, the model returns {}, so the mean over all shards is unknown; return a loss "

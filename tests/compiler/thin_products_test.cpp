@@ -60,6 +60,11 @@ TEST_P(ThinProducts, LeaveAloneWhatOnlyLooksAlike) {
       [](const Tensors& in) {
         return Tensors{relu(linear(in[0], in[1])), linear(in[0], in[1] * 2)};
       },
+      [](const Tensors& in) {
+        const Tensor rows = reshape(slice(reshape(in[0], {-1}), 0, 0, 64), {8, 8});
+        const Tensor gate = linear(rows, slice(slice(in[1], 0, 0, 8), 1, 0, 8));
+        return Tensors{silu(gate) * linear(rows, gate)};
+      },
       // These are merged, but do not start on a pack.
       [](const Tensors& in) {
         const Tensor y = rms_norm(slice(in[0], 1, 1, 25), slice(in[2], 0, 1, 25)),

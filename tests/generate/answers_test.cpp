@@ -71,6 +71,29 @@ TEST_P(Answers, NeedNoMoreCacheThanTheLongestAndEndWithItsLastPosition) {
   }));
 }
 
+TEST_P(Answers, AreRightWhereTheValuesAreAlsoTheTurnedOrNormalisedKeys) {
+  const Weights weights(NamedTensors{{"table", worker().random({20, 16}, Normal{})},
+                                     {"gain", worker().random({8}, Normal{})}});
+  for (const int way : {0, 1, 2, 3}) {
+    const auto model = [way](const Weights& w, const Tensor& tokens, const TokenContext& context) {
+      const Tensor x = reshape(gather_rows(w["table"], tokens), {1, -1, 2, 8});
+      const auto prepared = [&](const Tensor& heads) {
+        return way % 2 == 0 ? rotary(heads, context.positions()) : rms_norm(heads, w["gain"]);
+      };
+      const Tensor k = prepared(x), y = context.attend(0, way < 2 ? prepared(x * 2) : k, k, k);
+      return linear(reshape(y, {1, -1, 16}), w["table"]);
+    };
+    const Ids prompt{3, 7, 1, 9};
+    const Tensor tokens = worker().upload(prompt, {1, 4});
+    const Tensor all = log_softmax(model(weights, tokens, TokenContext(tokens)));
+    const GenerationServer server({worker()}, weights, model, {.max_length = 16});
+    const TokenStream stream =
+        server.submit(prompt, {.max_tokens = 1, .temperature = 0, .log_probabilities = true});
+    stream.get();
+    EXPECT_NEAR(stream.log_probabilities()[0], floats(max(all, -1))[3], 1e-4) << way;
+  }
+}
+
 TEST_P(Answers, OfASeedDependOnNoOtherRequest) {
   const SmallLlama llama;
   const GenerationServer server(runtime().workers(), llama.open(),

@@ -183,6 +183,7 @@ def test_a_write_through_an_index_that_is_a_view_elsewhere_is_not_lost(worker):
             part[0] = 5
     row = x[one]
     x[one] += 3
+    one += 1
     row /= 2
     assert row.tolist() == [2, 2]
     picked = x[[1, 0]]

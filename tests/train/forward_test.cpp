@@ -88,11 +88,15 @@ TEST_P(ForwardModels, AMeanOverTheRowsIsRefusedThoughItLeavesAMultipleOfThem) {
   for (const Finish finish : std::initializer_list<Finish>{
            [](const Tensor& y) { return mean(y, 0); },
            [](const Tensor& y) { return 2 * mean(sum(y, -3), 0) + mean(y); },
+           [](const Tensor& y) { return stack({mean(y), max(y), min(y), mean(abs(y))}); },
            [](const Tensor& y) { return mean(reshape(y, {6, 4}), 0); }})
     EXPECT_REJECTED(loss_of(finish), "a loss for each item");
   for (const Finish finish : std::initializer_list<Finish>{
            [](const Tensor& y) { return reshape(mean(y, -1), {-1}); },
            [](const Tensor& y) { return mean(reshape(y, {6, 4}), 1); },
+           [](const Tensor& y) {
+             return stack({mean(transpose(select(y, 0, 0))), mean(transpose(select(y, 0, 1)))});
+           },
            [](const Tensor& y) { return mean(transpose(mean(y, 1)), 0); },
            [](const Tensor& y) { return reshape(y + mean(y, 0), {-1}) / 2; }})
     EXPECT_FLOAT_EQ(loss_of(finish), 11.5);

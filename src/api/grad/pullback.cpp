@@ -169,15 +169,15 @@ bool Pullback::is_reduced_over(std::int64_t rows) const {
     return place.variable >= 0 && reduced[place.variable];
   };
   for (const TapeStep& step : state_->tape.steps) {
-    Index largest = 0;
+    Index given = 0;
     const bool passes_on = std::ranges::all_of(step.inputs, [&](const VariableView& input) {
-      if (is_reduced(input)) largest = std::max(largest, input.layout.count());
+      if (is_reduced(input)) given += input.layout.count();
       return input.variable < 0 || is_reduced(input);
     });
     for (const auto& [variable, layout] : step.outputs) {
       if (variable >= 0)
         reduced[variable] = (step.reduced_rows != 0 && step.reduced_rows % rows == 0) ||
-                            (passes_on && layout.count() <= largest);
+                            (passes_on && layout.count() <= given);
     }
   }
   return is_reduced(state_->outputs.at(0));

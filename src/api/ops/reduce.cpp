@@ -98,6 +98,10 @@ int checked_top_axis(const Call& call, const Tensor& x, Index k, int axis) {
   return axis;
 }
 
+Index rows_reduced(const Tensor& x, std::optional<Axis> axis) {
+  return x.rank() > 0 && (!axis || axis->index % x.rank() == 0) ? x.size(0) : 0;
+}
+
 // Each result that is wanted has an `Into`.
 Ranked reduce(const char* name, Reduction kind, const Tensor& x, std::optional<Axis> axis,
               const Into* values, const Into* positions) {
@@ -120,7 +124,7 @@ Ranked reduce(const char* name, Reduction kind, const Tensor& x, std::optional<A
                         {is_norm ? x : Tensor()});
     if (chooses && op.is_traced() && positions == nullptr) positions = &none;
     Ranked results = reduce(name, kind, x, axis, values, positions);
-    if (x.rank() > 0 && (!axis || axis->index % x.rank() == 0)) op.note_reduced_rows(x.size(0));
+    op.note_reduced_rows(rows_reduced(x, axis));
     op.finish({results.values}, {is_norm ? results.values : results.positions},
               [=](detail::Backward& back) { detail::reduce_backward(back, kind, axis); });
     return results;

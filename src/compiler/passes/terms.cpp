@@ -107,10 +107,12 @@ class Matcher {
     if (!match_node(term.kind == Term::Kind::spread ? term.arguments[0] : term, value->node,
                     attempt))
       return false;
+    attempt.followed.push_back(read);
     if (!term.is_shared) attempt.inner.push_back(*value);
     if (term.is_kept) {
       attempt.members = match.members;
       attempt.inner = match.inner;
+      attempt.followed = match.followed;
       attempt.inputs.push_back(read);
       attempt.has_kept = true;
     }
@@ -127,12 +129,12 @@ class Matcher {
 std::optional<Match> match_term(const Graph& graph, const Term& term, NodeRef last, bool swapped) {
   Match match;
   if (!Matcher(graph, swapped).match_node(term, last, match)) return std::nullopt;
-  const auto is_by_member = [&](OperandRef use) {
-    return std::ranges::count(match.members, use.node) != 0;
+  const auto is_followed = [&](OperandRef use) {
+    return std::ranges::count(match.followed, use) != 0;
   };
   const auto is_private = [&](OperandRef value) {
     const Readers readers = graph.readers(value);
-    return !readers.escapes && std::ranges::all_of(readers.all, is_by_member) &&
+    return !readers.escapes && std::ranges::all_of(readers.all, is_followed) &&
            std::ranges::none_of(match.inputs, [&](OperandRef input) {
              return input.node->order > value.node->order && overlap(*input, *value);
            });

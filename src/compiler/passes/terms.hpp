@@ -112,6 +112,8 @@ struct Match {
   RotaryTables* rotary_tables = nullptr;
   /// The values that go with the rewrite, and the reads that do not.
   std::vector<OperandRef> inner{}, inputs{};
+  /// The reads that the term describes as ops' results. A member's other reads stay as they are.
+  std::vector<OperandRef> followed{};
 };
 
 /// `term` is an op, or a choice of them. All its values are floating. With `swapped`, it takes the

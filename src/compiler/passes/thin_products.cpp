@@ -37,11 +37,13 @@ std::optional<NodeRef> try_next_sibling(Graph& graph, NodeRef node, ThinNode thi
 // In f16, x times the gain could overflow, or lose its small values.
 std::optional<NodeRef> try_norm(Graph& graph, NodeRef node, ThinNode thin) {
   const std::optional<OperandRef> value = graph.producer(shared_input(node, thin));
-  const auto* norm = value ? value->node->as<op::Norm>() : nullptr;
+  if (!value) return std::nullopt;
+  const OperandRef made = *value;
+  const auto* norm = made.node->as<op::Norm>();
   if (norm == nullptr || norm->centres || !norm->has_gain || norm->has_bias || thin.op.normalises)
     return std::nullopt;
-  const auto own = named(*norm, value->node->operands);
-  const Readers readers = graph.readers(*value);
+  const auto own = named(*norm, made.node->operands);
+  const Readers readers = graph.readers(made);
   const std::optional<Layout> rows = own.in.layout.reshaped(thin.a.layout.shape);
   if (readers.escapes || readers.all.size() != 1 || !rows || !same_elements(own.out, thin.a) ||
       own.in.layout.shape[1] != thin.a.layout.shape[2] || own.in.type != DType::bf16 ||
@@ -52,7 +54,7 @@ std::optional<NodeRef> try_norm(Graph& graph, NodeRef node, ThinNode thin) {
   thin.last.insert(thin.last.begin(), *own.gain);
   thin.op.normalises = true;
   thin.op.epsilon = norm->epsilon;
-  return try_replacing(graph, {value->node, node}, thin);
+  return try_replacing(graph, {made.node, node}, thin);
 }
 
 }  // namespace
