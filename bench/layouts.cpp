@@ -248,18 +248,12 @@ int main() {
       std::getenv("TROUPE_STAND_IN_GPUS") != nullptr;  // NOLINT(concurrency-mt-unsafe)
   return bench::run([&] {
     const int gpus = gpu_count();
-    const std::string where = fmt::format(" on {} {}GPUs", gpus, stand_ins ? "stand-in " : "");
-    // Stand-ins hang with so many collectives in a graph. See docs/stand-in.md.
-    if (gpus == 4) {
-      measure_sharded_weights(Runtime({.backend = Backend::cuda,
-                                       .compile = Compilation::at_once,
-                                       .collectives_in_graphs = !stand_ins}),
-                              "8 layers of llama1b" + where);
-    }
     const Runtime runtime({.workers = gpus == 1 ? stages : gpus,
                            .backend = Backend::cuda,
                            .split_sms = gpus == 1,
                            .compile = Compilation::at_once});
+    const std::string where = fmt::format(" on {} {}GPUs", gpus, stand_ins ? "stand-in " : "");
+    if (gpus == 4) measure_sharded_weights(runtime, "8 layers of llama1b" + where);
     if (gpus > 1) return measure_replicas(runtime, "gpt2" + where);
     measure_memory(runtime);
     measure_small_stages(runtime, "tiny in 4 stages, on shares of one GPU");

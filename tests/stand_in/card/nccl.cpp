@@ -8,6 +8,7 @@
 #include <nccl.h>
 
 #include "card/address_space.hpp"
+#include "card/chain.hpp"
 
 namespace troupe::stand_in {
 namespace {
@@ -82,15 +83,15 @@ ncclResult_t check_call(const char* call, ncclComm_t communicator, cudaStream_t 
   return check_pointers(call, member->gpu, buffers) ? ncclSuccess : ncclInvalidArgument;
 }
 
-// The branches of several ranks' graphs can land in one of the card's hardware queues. A node that
-// waits for a collective then holds up another rank's part of it for good. So with several ranks, a
-// capture stays one chain, in the order of its calls.
 bool stays_a_chain(unsigned flags) {
-  const std::size_t ranks = strict() ? seats().size() : settings().gpus;
-  return flags == cudaStreamSetCaptureDependencies && ranks > (settings().branches ? 2 : 1);
+  return flags == cudaStreamSetCaptureDependencies && needs_chains();
 }
 
 }  // namespace
+
+bool needs_chains() {
+  return (strict() ? seats().size() : settings().gpus) > (settings().branches ? 2U : 1U);
+}
 
 extern "C" {
 

@@ -4,6 +4,8 @@
 
 #include <atomic>
 
+#include "card/chain.hpp"
+
 namespace troupe::stand_in {
 namespace {
 
@@ -127,11 +129,13 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* runnable, cudaGraph_t graph,
                                  unsigned long long flags) {
+  if (const cudaError_t status = make_chain(graph); status != cudaSuccess) return status;
   return instantiated(NEXT(cudaGraphInstantiate)(runnable, graph, flags), runnable, graph);
 }
 
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* runnable, cudaGraph_t graph,
                                           unsigned long long flags) {
+  if (const cudaError_t status = make_chain(graph); status != cudaSuccess) return status;
   return instantiated(NEXT(cudaGraphInstantiateWithFlags)(runnable, graph, flags), runnable, graph);
 }
 

@@ -110,6 +110,18 @@ cudaError_t cudaGraphGetNodes(cudaGraph_t handle, cudaGraphNode_t* nodes, size_t
   return cudaSuccess;
 }
 
+// Its nodes run in their order, and have no edges.
+#if CUDART_VERSION >= 13000
+cudaError_t cudaGraphGetEdges(
+#else
+cudaError_t cudaGraphGetEdges_v2(
+#endif
+    cudaGraph_t /*graph*/, cudaGraphNode_t* /*from*/, cudaGraphNode_t* /*to*/,
+    cudaGraphEdgeData* /*kinds*/, size_t* count) {
+  *count = 0;
+  return cudaSuccess;
+}
+
 cudaError_t cudaGraphNodeGetType(cudaGraphNode_t node, cudaGraphNodeType* type) {
   *type = reinterpret_cast<const Node*>(node)->type;
   return cudaSuccess;
