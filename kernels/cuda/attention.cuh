@@ -179,27 +179,12 @@ __device__ __forceinline__ void pass_tiles(typename Shape::Rows tiles, int begin
                tiles.from(((2 * stage) + 1) * Shape::passing));
   };
   with_pair(load, begin, 0);
-  // A lone warp mostly waits, so it has both pairs load meanwhile.
-  if constexpr (Shape::threads == warp_threads) {
-    end_lot();
-    with_pair(load, begin + Shape::passing, 1);
+  finish_copies();
 #pragma unroll 1
-    for (int first = begin, stage = 0; first < end; first += Shape::passing, stage ^= 1) {
-      end_lot();
-      finish_lots<1>();
-      with_pair(use, first, stage);
-      __syncwarp();
-      with_pair(load, first + (2 * Shape::passing), stage);
-    }
+  for (int first = begin, stage = 0; first < end; first += Shape::passing, stage ^= 1) {
+    with_pair(load, first + Shape::passing, stage ^ 1);
+    with_pair(use, first, stage);
     finish_copies();
-  } else {
-    finish_copies();
-#pragma unroll 1
-    for (int first = begin, stage = 0; first < end; first += Shape::passing, stage ^= 1) {
-      with_pair(load, first + Shape::passing, stage ^ 1);
-      with_pair(use, first, stage);
-      finish_copies();
-    }
   }
 }
 
