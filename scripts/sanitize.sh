@@ -19,6 +19,7 @@ run() { if setarch -R true 2>/dev/null; then setarch -R "$@"; else "$@"; fi; }
 filter='-*/cuda*'
 # These only check kernels' arithmetic, which one thread does, and take minutes here.
 [[ $1 == address ]] || filter+=':On/Reductions.*:On/Softmax.*:On/Products.*:On/Elementwise.*'
+[[ $1 == address ]] || filter+=':On/Expressions.*:On/Loss.*:On/Regions.*:On/Random.EachDistribution*:On/Copies.Transpose*:On/ManyShapes.*'
 # These spend minutes on large tensors, and smaller tests take the same paths between threads.
 [[ $1 == address ]] || filter+=':On/Training.AnyNumberOfWorkers*:On/Layouts.OneForwardOneBackwardHolds*'
 # Many shards, so that no core is idle while the last ones run. Some tests mostly wait.
