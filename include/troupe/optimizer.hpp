@@ -81,7 +81,7 @@ struct OptimizerStats {
 /// A step counts, or it changes nothing, and the device decides which. One whose gradient is not
 /// finite is skipped, with a warning on stderr. After one whose gradient has failed, as with a bad
 /// label, none counts until `clear_error`. `step` throws once the host knows of that, and after 100
-/// skipped steps in a row.
+/// skipped steps in a row. Its gradient is then dropped.
 ///
 /// A step leaves a weight alone if no `backward` has reached it, unless you have asked for its
 /// `gradient` and have written a gradient since the last step.
@@ -113,7 +113,7 @@ class Optimizer {
   void step(const Value& rate);
   /// It throws if a step has failed.
   Future<OptimizerStats> stats() const;
-  /// After a failed step, lets training go on. See `Tensor::clear_error`.
+  /// After a failed step, drops the gradients and lets training go on. See `Tensor::clear_error`.
   ClearedError clear_error();
 
   /// The weights, buffers and moments, the counts of steps, and its workers' generators. It blocks,

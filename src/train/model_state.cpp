@@ -137,15 +137,20 @@ ClearedError clear_step_errors(const ModelStates& models, const Tensors& others)
       // Updates have run since a failure that the latch has seen, but have changed nothing.
       if (error && !intact && !(latched && raises_a_flag(*error))) all.intact = false;
     }
-    for (const Tensor& tensor : {model.gradient, model.gradient_norm, model.loss_sums}) {
+    clear(model.gradient);
+    for (const Tensor& tensor : {model.gradient_norm, model.loss_sums}) {
       if (clear(tensor).error) fill_(tensor, 0);
     }
     for (const auto& [type, each] : model.buffers) clear(each.live);
-    if (all.error) model.put_buffers_back();
   }
-  for (const Tensor& tensor : others) {
-    if (clear(tensor).error) fill_(tensor, 0);
+  for (const Tensor& tensor : others) clear(tensor);
+  if (!all.error) return all;
+  // What has not failed of the passes since the last update would be only a part of them.
+  for (const ModelState* model : models) {
+    fill_(model->gradient, 0);
+    model->put_buffers_back();
   }
+  for (const Tensor& tensor : others) fill_(tensor, 0);
   return all;
 }
 

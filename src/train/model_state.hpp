@@ -72,8 +72,8 @@ using ModelStates = std::vector<const ModelState*>;
 void note_trained(TrainedTensors& trained, const ModelStates& models,
                   const std::vector<Parameter>& parameters, const Settings& settings);
 
-/// Clears the failures of the steps so far, and lets later ones count. `others` become zeros if
-/// they have failed.
+/// Clears the failures of the steps so far, and lets later ones count. If there were any, the
+/// gradients and `others` become zeros.
 ClearedError clear_step_errors(const ModelStates& models, const Tensors& others = {});
 
 }  // namespace troupe::detail

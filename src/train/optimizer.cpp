@@ -118,6 +118,26 @@ struct Optimizer::State {
     for (const ModelState* part : states) gradient_writes.emplace_back(part->gradient);
   }
 
+  void end_passes() {
+    has_passes = has_user_written = false;
+    pass_over_own_writes();
+    buffers.note_updated();
+  }
+
+  /// A step that throws does not count, so no later one may get its gradient.
+  void throw_earlier_failure() {
+    try {
+      monitor->before_step();
+    } catch (const Error&) {
+      for (const ModelState* part : states) {
+        fill_(part->gradient, 0);
+        part->put_buffers_back();
+      }
+      end_passes();
+      throw;
+    }
+  }
+
   void begin_passes() {
     note_users_writes();
     if (std::exchange(has_passes, true)) return;
@@ -245,7 +265,7 @@ void Optimizer::step(const Value& rate) {
                      given == nullptr || (given->rank() == 0 && given->dtype() == DType::f32),
                      "the rate must be a number or an f32 scalar");
   const std::lock_guard lock(own().turns.mutex);
-  state_->monitor->before_step();
+  state_->throw_earlier_failure();
   detail::WeightUse& use = state_->use;
   state_->note_users_writes();
   if (state_->has_user_written || !state_->has_passes || detail::is_freezing()) {
@@ -265,10 +285,8 @@ void Optimizer::step(const Value& rate) {
     update.apply();
     fill_(update.model->index->trained(update.gradient), 0);
   }
-  state_->has_passes = state_->has_user_written = false;
-  state_->pass_over_own_writes();
+  state_->end_passes();
   state_->turns.note_step();
-  state_->buffers.note_updated();
   state_->monitor->after_step();
 }
 
@@ -282,6 +300,7 @@ ClearedError Optimizer::clear_error() {
   const std::lock_guard lock(own().turns.mutex);
   ClearedError cleared = clear_step_errors(state_->states);
   state_->monitor->forget_failures();
+  if (cleared.error) state_->end_passes();
   return cleared;
 }
 

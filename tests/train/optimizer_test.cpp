@@ -143,6 +143,46 @@ TEST_P(Optimizers, AStepThatDoesNotCountLeavesEveryBit) {
   }
 }
 
+TEST_P(Optimizers, NoLaterStepCountsTheGradientOfOneThatThrew) {
+  Loop plain(worker(0), worker(1), false), troubled(worker(0), worker(1), false);
+  plain.steps({0, 1});
+  troubled.steps({0, 9});
+  const auto until_it_throws = [&] {
+    for (int i = 0; i < 200; ++i) {
+      fill_(troubled.row, 0);
+      troubled.send();
+    }
+  };
+  EXPECT_FAILS(bad_index, until_it_throws(), "index 9");
+  EXPECT_TRUE(troubled.optimizer.clear_error().intact);
+  troubled.steps({1});
+  EXPECT_EQ(troubled.bits(), plain.bits());
+
+  stderr_of([&] {
+    const auto skipped_too_often = [&] {
+      for (int i = 0; i < 200; ++i) {
+        fill_(troubled.row, 2);
+        troubled.send();
+      }
+    };
+    EXPECT_FAILS(user_function, skipped_too_often(), "100 steps");
+  });
+  plain.steps({0});
+  troubled.steps({0});
+  EXPECT_EQ(troubled.bits(), plain.bits());
+}
+
+TEST_P(Optimizers, AGradientThatHasFailedOnOneWorkerIsDroppedOnAll) {
+  Loop plain(worker(0), worker(1), false), troubled(worker(0), worker(1), false);
+  fill_(troubled.row, 9);
+  add_(troubled.optimizer.gradient("a"), 5);
+  add_(troubled.optimizer.gradient("b"), reshape(gather_rows(troubled.table, troubled.row), {2}));
+  EXPECT_TRUE(troubled.optimizer.clear_error().error.has_value());
+  plain.steps({1});
+  troubled.steps({1});
+  EXPECT_EQ(troubled.bits(), plain.bits());
+}
+
 TEST_P(Optimizers, ACheckpointResumesOnOtherWorkersAndWarnsOfOtherOptions) {
   const Scratch folder;
   Loop first(worker(0), worker(1), false), again(worker(1), worker(1), true);
