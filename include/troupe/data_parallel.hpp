@@ -59,6 +59,11 @@ struct DataParallelOptions {
   /// The same for the compute weights and the gradients too. A replica gathers each weight just for
   /// its uses. Not for a hand-written backward pass.
   bool shard_weights = false;
+
+  /// Calls the model once, on the whole batch, as tensors that are split over the replicas along
+  /// their first axis. The weights are replicated. So `batch_norm` takes its statistics over all
+  /// replicas. It excludes stages, tensor_workers, micro_batches and shard_weights.
+  bool whole_batch = false;
 };
 
 /// What the model sees of one worker's copy, during the call. Parameters go by their position,

@@ -29,7 +29,7 @@ class TokenContext {
   /// Causal `attention`, on [batch, length, heads, size], also to the sequence's earlier tokens.
   /// Each call of the model's has a `layer` number of its own.
   Tensor attend(std::int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
-                std::optional<double> scale = {}) const;
+                std::optional<double> scale = {}, std::optional<std::int64_t> window = {}) const;
   /// Of `x` [batch, length, ...], the tokens whose logits are needed. In training that is all of
   /// them. To call it before the output layer saves a server most of that layer's work.
   Tensor needed(const Tensor& x) const;

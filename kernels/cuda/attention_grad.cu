@@ -2,6 +2,7 @@
 // the weights again. That takes seven products in place of five, but no atomics, so results repeat
 // exactly.
 #include "kernels/cuda/attention.cuh"
+#include "kernels/portable/attention_grad.hpp"
 
 namespace troupe::detail::kernels {
 namespace {

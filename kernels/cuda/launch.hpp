@@ -102,7 +102,7 @@ using PortableOp =
     std::variant<op::Attention, op::AttentionGrad, op::Rotary, op::Cumsum, op::GatherRows,
                  op::GatherAlong, op::ScatterRows, op::OneHot, op::ExpandFrames, op::TopK,
                  op::Arange, op::Random, op::Combine, op::LatchFailure, op::DecideStep, op::Pool,
-                 op::StoreTokens, op::PagedAttention, op::ChooseTokens>;
+                 op::StoreTokens, op::PagedAttention, op::ChooseTokens, op::Convolve, op::Resample>;
 void launch_portable(Queue& queue, const PortableOp& op, std::span<const View> views, Flag* flag);
 
 }  // namespace troupe::detail::kernels

@@ -1,8 +1,7 @@
-// Attention and its gradient, one head of one token at a time. It takes any type and size, and
-// holds no scores.
+// Attention, one head of one token at a time. It takes any type and size, and holds no scores.
 #pragma once
 
-#include "kernels/portable/sequences.hpp"
+#include "kernels/portable/score_rule.hpp"
 
 namespace troupe::detail::kernels {
 
@@ -37,31 +36,6 @@ struct AttentionOperands {
   /// `group` heads of queries share one of keys.
   Index batches, heads, key_heads, group, size;
   W scale;
-};
-
-/// What the pass over the queries works out for the pass over the keys.
-template <class W>
-struct alignas(2 * sizeof(W)) QueryTerms {
-  W log_sum;
-  /// The output gradient's product with y. That much of each weight's gradient has no effect.
-  W drift;
-};
-
-template <class T>
-struct AttentionGradOperands : AttentionOperands<T> {
-  AttentionGradOperands(const op::AttentionGrad& grad, const op::ViewsOf<op::AttentionGrad>& views,
-                        Flag* flag)
-      : AttentionOperands<T>(grad.scale, grad.mask, views.forward, flag),
-        q_grad(views.of_q),
-        k_grad(views.of_k),
-        v_grad(views.of_v),
-        dy(views.output_gradient) {}
-
-  std::size_t scratch_bytes() const { return this->lines() * sizeof(*terms); }
-
-  Heads<T> q_grad, k_grad, v_grad, dy;
-  /// In scratch space, by `line`.
-  QueryTerms<Wide<T>>* terms = nullptr;
 };
 
 /// Several sums at once, which lets the host use its vectors.
@@ -115,18 +89,28 @@ struct HeadPlace {
         sequence(sequences.holding(batch, token)),
         number(static_cast<int>(token - sequence.start)) {}
 
+  // For a query.
+  template <class T>
+  TROUPE_SHARED ScorePlace first_score(const ScoreRule<T>& rule) const {
+    return {batch, head, token, sequence.start + rule.first_key_for(sequence, number)};
+  }
+  TROUPE_SHARED Index keys_end() const { return sequence.start + sequence.keys_seen_by(number); }
+
   Index batch, head, token;
   Sequence sequence;
   /// Within the sequence.
   int number;
 };
 
-/// Writes one head of one query's result, and returns its log sum. `pair(i)` points to the key and
-/// the value with that number. A thread's sums are relative to the greatest score that it has seen.
+/// Writes one head of one query's result, and returns its log sum. It sees the keys from
+/// `place.key` up to `end`, and `pair(i)` points to a key and its value. A thread's sums are
+/// relative to the greatest score that it has seen.
 template <class T, class Team, class Pair>
 TROUPE_SHARED Wide<T> attend_one(const Team& team, T* y, const T* query, Index size, Wide<T> scale,
-                                 Index keys, const Pair& pair) {
+                                 const ScoreRule<T>& rule, ScorePlace place, Index end,
+                                 const Pair& pair) {
   using W = Wide<T>;
+  const Index begin = place.key;
   W log_sum = 0;
   for (Index first = 0; first < size; first += HeadSum<T>::most) {
     HeadSum<T> result(first, size);
@@ -138,13 +122,15 @@ TROUPE_SHARED Wide<T> attend_one(const Team& team, T* y, const T* query, Index s
       sum *= factor;
       peak = higher;
     };
-    for (Index i = team.lane; i < keys; i += team.size) {
-      const std::array<const T*, 2> key_and_value = pair(i);
-      const W score = dot(query, key_and_value[0], size) * scale;
+    for (place.key = begin + team.lane; place.key < end; place.key += team.size) {
+      const W added = rule.added_to(place);
+      if (added == least<W>()) continue;
+      const std::array<const T*, 2> key_and_value = pair(place.key);
+      const W score = rule.capped(dot(query, key_and_value[0], size) * scale) + added;
       if (score > peak) raise_peak(score);
       const W weight = std::exp(score - peak);
       sum += weight;
-      result.add(weight, key_and_value[1]);
+      result.add(weight * rule.kept(place), key_and_value[1]);
     }
     raise_peak(team.max(peak));
     const auto total = static_cast<W>(team.sum(sum));
@@ -162,75 +148,14 @@ struct AttendQuery : AttentionOperands<T> {
     const Index key_head = at.head / this->group;
     const Wide<T> log_sum = attend_one(
         team, this->y.at(at.batch, at.token, at.head), this->q.at(at.batch, at.token, at.head),
-        this->size, this->scale, at.sequence.keys_seen_by(at.number), [&](Index i) {
-          return std::array<const T*, 2>{this->k.at(at.batch, at.sequence.start + i, key_head),
-                                         this->v.at(at.batch, at.sequence.start + i, key_head)};
+        this->size, this->scale, rule, at.first_score(rule), at.keys_end(), [&](Index key) {
+          return std::array<const T*, 2>{this->k.at(at.batch, key, key_head),
+                                         this->v.at(at.batch, key, key_head)};
         });
     if (team.lane == 0) this->log_sums[job] = log_sum;
   }
-};
 
-template <class T>
-struct AttentionGradPass : AttentionGradOperands<T> {
-  using W = Wide<T>;
-
-  /// A weight, and the gradient of its score.
-  TROUPE_SHARED std::array<W, 2> weigh(Index batch, Index query, Index head, Index key,
-                                       QueryTerms<W> own) const {
-    const Index key_head = head / this->group;
-    const W score =
-        dot(this->q.at(batch, query, head), this->k.at(batch, key, key_head), this->size) *
-        this->scale;
-    const W weight = std::exp(lesser_of(score - own.log_sum, W{0}));
-    const W pull =
-        dot(this->dy.at(batch, query, head), this->v.at(batch, key, key_head), this->size);
-    return {weight, weight * (pull - own.drift)};
-  }
-};
-
-template <class T>
-struct QueryGrad : AttentionGradPass<T> {
-  using W = Wide<T>;
-
-  template <class Team>
-  TROUPE_SHARED void operator()(const Team& team, Index job) const {
-    const HeadPlace at(this->sequences, job, this->sequences.query_rows, this->heads);
-    const QueryTerms<W> own{this->log_sums[job],
-                            dot(this->dy.at(at.batch, at.token, at.head),
-                                this->y.at(at.batch, at.token, at.head), this->size)};
-    if (team.lane == 0) this->terms[job] = own;
-    const Index end = at.sequence.start + at.sequence.keys_seen_by(at.number);
-    for (Index first = 0; first < this->size; first += HeadSum<T>::most) {
-      HeadSum<T> result(first, this->size);
-      for (Index key = at.sequence.start + team.lane; key < end; key += team.size)
-        result.add(this->weigh(at.batch, at.token, at.head, key, own)[1],
-                   this->k.at(at.batch, key, at.head / this->group));
-      result.write(team, this->scale, this->q_grad.at(at.batch, at.token, at.head));
-    }
-  }
-};
-
-template <class T>
-struct KeyGrad : AttentionGradPass<T> {
-  template <class Team>
-  TROUPE_SHARED void operator()(const Team& team, Index job) const {
-    const HeadPlace at(this->sequences, job, this->sequences.key_rows, this->key_heads);
-    const Index begin = at.sequence.start + at.sequence.first_query_for(at.number),
-                end = at.sequence.start + at.sequence.queries;
-    for (Index first = 0; first < this->size; first += HeadSum<T>::most) {
-      HeadSum<T> of_key(first, this->size), of_value(first, this->size);
-      for (Index head = at.head * this->group; head < (at.head + 1) * this->group; ++head) {
-        for (Index query = begin + team.lane; query < end; query += team.size) {
-          const auto weights = this->weigh(at.batch, query, head, at.token,
-                                           this->terms[this->line(at.batch, query, head)]);
-          of_value.add(weights[0], this->dy.at(at.batch, query, head));
-          of_key.add(weights[1], this->q.at(at.batch, query, head));
-        }
-      }
-      of_key.write(team, this->scale, this->k_grad.at(at.batch, at.token, at.head));
-      of_value.write(team, 1, this->v_grad.at(at.batch, at.token, at.head));
-    }
-  }
+  ScoreRule<T> rule;
 };
 
 /// Given for a row's length, it gets a team of a warp or less.
@@ -239,21 +164,11 @@ inline constexpr Index attention_team_columns = 32;
 template <class Machine>
 void run(Machine& machine, const op::Attention& attention, Views views, Flag* flag) {
   with_floating(views[0].type, [&]<class T>(T) {
-    const AttentionOperands<T> job(attention.scale, attention.mask, named(attention, views), flag);
+    const auto own = named(attention, views);
+    const AttentionOperands<T> job(attention.scale, attention.mask, own, flag);
     if (job.sequences.has_lengths()) machine.each(job.sequences.count, job.sequences);
-    machine.rows(job.lines(), attention_team_columns, AttendQuery<T>{job});
-  });
-}
-
-template <class Machine>
-void run(Machine& machine, const op::AttentionGrad& grad, Views views, Flag* flag) {
-  with_floating(views[0].type, [&]<class T>(T) {
-    AttentionGradOperands<T> job(grad, named(grad, views), flag);
-    job.terms = reinterpret_cast<QueryTerms<Wide<T>>*>(machine.scratch(job.scratch_bytes()));
-    if (job.sequences.has_lengths()) machine.each(job.sequences.count, job.sequences);
-    machine.rows(job.lines(), attention_team_columns, QueryGrad<T>{{job}});
-    machine.rows(job.batches * job.key_heads * job.sequences.key_rows, attention_team_columns,
-                 KeyGrad<T>{{job}});
+    machine.rows(job.lines(), attention_team_columns,
+                 AttendQuery<T>{job, {attention.mask.changes, own.mask.changes}});
   });
 }
 

@@ -182,7 +182,9 @@ struct AttendInPages : PagedHeads<T> {
     T *y = this->y.at(0, token, head), *query = queries + (job * this->size);
     for (int i = team.lane; i < this->size; i += team.size) query[i] = y[i];
     team.synchronize();
-    attend_one(team, y, query, this->size, this->scale, this->tokens.positions[token] + 1,
+    const Index end = this->tokens.positions[token] + 1,
+                begin = window != 0 ? greater_of<Index>(end - window, 0) : 0;
+    attend_one(team, y, query, this->size, this->scale, {}, {0, 0, 0, begin}, end,
                [&](Index position) {
                  const T* key = this->key_at(
                      cache_row(this->tokens.pages + this->tokens.first_pages[token], position),
@@ -192,6 +194,7 @@ struct AttendInPages : PagedHeads<T> {
   }
 
   T* queries;
+  int window;
 };
 
 template <class Machine>
@@ -202,7 +205,7 @@ void run(Machine& machine, const op::PagedAttention& attention, Views views, Fla
     machine.rows(own.q.size(1) * prepare.teams_per_token(), prepare.pairs(), prepare);
     auto* queries = reinterpret_cast<T*>(machine.scratch(own.q.layout.count() * sizeof(T)));
     machine.rows(own.q.size(1) * own.q.size(2), attention_team_columns,
-                 AttendInPages<T>{PagedHeads<T>(attention, own), queries});
+                 AttendInPages<T>{PagedHeads<T>(attention, own), queries, attention.window});
   });
 }
 

@@ -2,9 +2,10 @@
 #pragma once
 
 #include "kernels/portable/arange.hpp"
-#include "kernels/portable/attention.hpp"
+#include "kernels/portable/attention_grad.hpp"
 #include "kernels/portable/choose_tokens.hpp"
 #include "kernels/portable/combine.hpp"
+#include "kernels/portable/convolve.hpp"
 #include "kernels/portable/cumsum.hpp"
 #include "kernels/portable/decide_step.hpp"
 #include "kernels/portable/indexing.hpp"
@@ -13,6 +14,7 @@
 #include "kernels/portable/paged.hpp"
 #include "kernels/portable/pool.hpp"
 #include "kernels/portable/random.hpp"
+#include "kernels/portable/resample.hpp"
 #include "kernels/portable/rotary.hpp"
 #include "kernels/portable/scatter.hpp"
 #include "kernels/portable/softmax.hpp"

@@ -60,6 +60,17 @@ struct Heads {
   Index batch_stride, token_stride, head_stride;
 };
 
+/// An element of a contiguous tensor of four axes, from the sizes of the last three.
+struct PlaneElement {
+  TROUPE_SHARED PlaneElement(Index at, Index height, Index width, Index depth)
+      : outer(at / depth / width / height),
+        y(at / depth / width % height),
+        x(at / depth % width),
+        inner(at % depth) {}
+
+  Index outer, y, x, inner;
+};
+
 /// Whether every run along the last axis is made of whole, aligned packs of `n`.
 inline bool is_in_packs(const View& view, int n) {
   Index steps = view.size(view.layout.rank() - 1);

@@ -22,6 +22,7 @@ void bind_runtime(nb::module_& module);
 void bind_elementwise(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_networks(nb::module_& module);
+void bind_images(nb::module_& module);
 void bind_programs(nb::module_& module);
 void bind_pipeline(nb::module_& module);
 void bind_optimizer(nb::module_& module);
@@ -52,6 +53,8 @@ void drain_servers_on(const std::vector<Worker>& workers);
 
 /// It takes no number in the place of a member, so `zeros(4, 8)` is an error.
 inline auto enum_argument(const char* name) { return nb::arg(name).noconvert(); }
+
+inline auto optional_argument(const char* name) { return nb::arg(name) = nb::none(); }
 
 using MaybeTensor = std::optional<Tensor>;
 inline Tensor or_undefined(const MaybeTensor& tensor) { return tensor.value_or(Tensor()); }

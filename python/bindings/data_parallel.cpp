@@ -89,7 +89,7 @@ nb::typed<nb::object, DataParallel> make_trainer(
     const std::vector<ParameterGroup>& groups, const std::optional<std::vector<Parameter>>& buffers,
     int stages, const std::vector<int>& stage_layers, int tensor_workers,
     const std::optional<Splits>& distribute, std::optional<int> micro_batches,
-    PipelineSchedule schedule, bool shard_optimizer, bool shard_weights) {
+    PipelineSchedule schedule, bool shard_optimizer, bool shard_weights, bool whole_batch) {
   const DataParallelOptions options{method.value_or(Sgd{}),
                                     compute,
                                     clip_norm,
@@ -104,7 +104,8 @@ nb::typed<nb::object, DataParallel> make_trainer(
                                     micro_batches,
                                     schedule,
                                     shard_optimizer,
-                                    shard_weights};
+                                    shard_weights,
+                                    whole_batch};
   Callbacks callbacks;
   const auto make = [&](const auto& own) {
     return callbacks.give_to(
@@ -143,7 +144,7 @@ void bind_data_parallel(nb::module_& module) {
            "stage_layers"_a = nb::tuple(), "tensor_workers"_a = usual.tensor_workers,
            "distribute"_a = nb::none(), "micro_batches"_a = nb::none(),
            enum_argument("schedule") = usual.schedule, "shard_optimizer"_a = usual.shard_optimizer,
-           "shard_weights"_a = usual.shard_weights,
+           "shard_weights"_a = usual.shard_weights, "whole_batch"_a = usual.whole_batch,
            "`model` is a list of layers, or `model(weights, shard)` returns a loss for each item, "
            "or Losses. "
            "With `by_hand`, it takes a Replica in the place of the weights, and writes the "

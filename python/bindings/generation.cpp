@@ -134,7 +134,7 @@ void bind_generation(nb::module_& module) {
           },
           "A vector, with each token's position in its own sequence.")
       .def("attend", &TokenContext::attend, "layer"_a, "q"_a, "k"_a, "v"_a, nb::kw_only(),
-           "scale"_a = nb::none(), unlocked,
+           "scale"_a = nb::none(), "window"_a = nb::none(), unlocked,
            "Causal attention on (batch, length, heads, size), also to earlier tokens.")
       .def("needed", &TokenContext::needed, "x"_a, unlocked,
            "Of (batch, length, ...), the tokens whose logits are needed.");

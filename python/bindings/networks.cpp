@@ -4,7 +4,9 @@
 namespace troupe::python {
 namespace {
 
-auto optional_argument(const char* name) { return nb::arg(name) = nb::none(); }
+LossReduction reduction_of(const char* op, const std::string& name) {
+  return named<LossReduction>(op, name, {"none", "mean", "sum"});
+}
 
 void bind_norms(nb::module_& module) {
   tuple_class<LayerNormGrad>(module, "LayerNormGrad", "The gradients of `layer_norm`'s arguments.")
@@ -48,7 +50,29 @@ void bind_norms(nb::module_& module) {
             return rms_norm_grad(error, x, or_undefined(gain), epsilon, x_out, gain_out);
           },
           "error"_a, "x"_a, gain, epsilon, nb::kw_only(), x_out, gain_out, unlocked,
-          "From the input.");
+          "From the input.")
+      .def(
+          "batch_norm",
+          [](const Tensor& x, const MaybeTensor& running_mean, const MaybeTensor& running_var,
+             const MaybeTensor& weight, const MaybeTensor& bias, bool training, double momentum,
+             double epsilon, const Into& out) {
+            return batch_norm(x, or_undefined(running_mean), or_undefined(running_var),
+                              or_undefined(weight), or_undefined(bias), training, momentum, epsilon,
+                              out);
+          },
+          "x"_a, "running_mean"_a.none(), "running_var"_a.none(), optional_argument("weight"),
+          optional_argument("bias"), "training"_a = false, "momentum"_a = 0.1, epsilon,
+          nb::kw_only(), out, unlocked,
+          "Of each channel, along axis 1. In training it updates the running statistics in place.")
+      .def(
+          "group_norm",
+          [](const Tensor& x, std::int64_t num_groups, const MaybeTensor& weight,
+             const MaybeTensor& bias, double epsilon, const Into& out) {
+            return group_norm(x, num_groups, or_undefined(weight), or_undefined(bias), epsilon,
+                              out);
+          },
+          "x"_a, "num_groups"_a, optional_argument("weight"), optional_argument("bias"), epsilon,
+          nb::kw_only(), out, unlocked, "Of each sample, in groups of adjacent channels.");
 }
 
 /// Binds an op whose arguments are `Inputs`, then the members of `AttentionOptions`, and then its
@@ -59,22 +83,28 @@ void bind_attention_op(nb::module_& module, const char* name, Op op,
                        std::tuple<OutputNames...> outputs, const char* about) {
   const auto with_keywords = [op](const Inputs&... inputs, bool causal, std::optional<double> scale,
                                   const MaybeTensor& key_lengths, const MaybeTensor& query_lengths,
-                                  const MaybeTensor& starts,
+                                  const MaybeTensor& starts, std::optional<std::int64_t> window,
+                                  std::optional<double> soft_cap, const MaybeTensor& bias,
+                                  const MaybeTensor& mask, double dropout, Generator* generator,
                                   const std::conditional_t<true, Into, OutputNames>&... outs) {
     return op(inputs...,
               {causal, scale, or_undefined(key_lengths), or_undefined(query_lengths),
-               or_undefined(starts)},
+               or_undefined(starts), window, soft_cap, or_undefined(bias), or_undefined(mask),
+               dropout, generator},
               outs...);
   };
   std::apply(
       [&](const auto&... arguments) {
         module.def(name, with_keywords, arguments..., unlocked, about);
       },
-      std::tuple_cat(names,
-                     std::tuple(nb::kw_only(), "causal"_a = false, optional_argument("scale"),
-                                optional_argument("key_lengths"),
-                                optional_argument("query_lengths"), optional_argument("starts")),
-                     outputs));
+      std::tuple_cat(
+          names,
+          std::tuple(nb::kw_only(), "causal"_a = false, optional_argument("scale"),
+                     optional_argument("key_lengths"), optional_argument("query_lengths"),
+                     optional_argument("starts"), optional_argument("window"),
+                     optional_argument("soft_cap"), optional_argument("bias"),
+                     optional_argument("mask"), "dropout"_a = 0.0, optional_argument("generator")),
+          outputs));
 }
 
 void bind_attention(nb::module_& module) {
@@ -115,9 +145,6 @@ void bind_attention(nb::module_& module) {
 }
 
 void bind_elementwise_losses(nb::module_& module) {
-  static constexpr auto reduction_of = [](const char* op, const std::string& name) {
-    return named<LossReduction>(op, name, {"none", "mean", "sum"});
-  };
   const auto reduction = "reduction"_a = "none";
   module
       .def(
@@ -175,10 +202,15 @@ void bind_networks(nb::module_& module) {
       .def(
           "cross_entropy",
           [](const Tensor& logits, const Tensor& labels, double scale,
-             std::optional<std::int64_t> ignore, const Into& loss, const Into& gradient) {
-            return cross_entropy(logits, labels, {scale, ignore}, loss, gradient);
+             std::optional<std::int64_t> ignore, const MaybeTensor& weight, double label_smoothing,
+             const std::string& reduction, const Into& loss, const Into& gradient) {
+            return cross_entropy(logits, labels,
+                                 {scale, ignore, or_undefined(weight), label_smoothing,
+                                  reduction_of("cross_entropy", reduction)},
+                                 loss, gradient);
           },
           "logits"_a, "labels"_a, nb::kw_only(), "scale"_a = 1.0, optional_argument("ignore"),
+          optional_argument("weight"), "label_smoothing"_a = 0.0, "reduction"_a = "none",
           optional_argument("loss"), optional_argument("gradient"), unlocked,
           "Softmax cross-entropy. `scale` multiplies the gradient, and `ignore` is a label.")
       .def("sgd_", sgd_, "weights"_a, "velocity"_a, "gradient"_a, "rate"_a, "momentum"_a = 0.0,

@@ -22,7 +22,11 @@ RENAMED = dict.fromkeys(
     "layer_norm": OF_NORMS,
     "rms_norm": OF_NORMS,
     "cross_entropy": {"ignore_index": "ignore"},
-    "attention": {"is_causal": "causal"},
+    "attention": {"is_causal": "causal", "dropout_p": "dropout", "softcap": "soft_cap"},
+    "batch_norm": {"eps": "epsilon"},
+    "group_norm": {"eps": "epsilon"},
+    "max_pool2d": {},
+    "interpolate": {},
 }
 OF_PAIRS = "gives only the values: write axis=, and for the positions use arg{}"
 # By function and keyword. With these, the caller expects something that troupe does not do.
@@ -32,8 +36,10 @@ REFUSED = {
     ("norm", "p"): "is Euclidean; for another, write sum(abs(x) ** p) ** (1 / p)",
     ("norm", "ord"): "is Euclidean; for another, write sum(abs(x) ** p) ** (1 / p)",
     ("top_k", "largest"): "gives the greatest; for the least, use it on -x",
-    ("cross_entropy", "reduction"): "gives a `.loss` for each item; a trainer takes their mean",
-    ("attention", "attn_mask"): "takes causal= and key_lengths=, and no other mask",
+    ("attention", "attn_mask"): "takes a bool mask=, or a bias= that is added to the scores",
+    ("max_pool2d", "return_indices"): "gives only the values",
+    ("interpolate", "antialias"): "does not filter; to shrink smoothly, use adaptive_avg_pool2d",
+    ("interpolate", "recompute_scale_factor"): "uses the factor as it is; give a size instead",
 }
 
 

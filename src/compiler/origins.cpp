@@ -43,6 +43,12 @@ Operand seen_as(Operand operand, const Shape& shape) {
 
 Operand as_column(const Operand& vector) { return seen_as(vector, {vector.layout.count(), 1}); }
 
+Operand with_second_and_third_swapped(Operand operand) {
+  std::swap(operand.layout.shape[1], operand.layout.shape[2]);
+  std::swap(operand.layout.strides[1], operand.layout.strides[2]);
+  return operand;
+}
+
 Operand rows_between(Operand operand, Index begin, Index end) {
   operand.layout.offset += begin * operand.layout.strides[0];
   operand.layout.shape[0] = end - begin;
@@ -71,7 +77,9 @@ Origins::Tags Origins::read(const Operand& operand, std::initializer_list<int> j
   const auto found = tags_.find(operand.buffer.id);
   if (found == tags_.end()) return {};
   Tags tags{operand.layout.shape};
-  for (const int axis : joined) tags.shape[axis] = 1;
+  for (const int axis : joined) {
+    if (axis >= 0) tags.shape[axis] = 1;
+  }
   tags.at.assign(tags.shape.count(), 0);
   for_each_pair(operand.layout, tags.shape,
                 [from = found->second.data(), to = tags.at.data()](Index there, Index here) {
@@ -168,8 +176,17 @@ void Origins::follow_attention(const Node& node, const op::AttentionMask& mask) 
   if (starts.empty()) return give_up_on(node);
   const auto zeros = [](const Shape& of) { return Tags{of, std::vector<Tag>(of.count())}; };
   Tags tags = join(zeros({batch, queries, heads, 1}), read(all[2], {3}));
-  for (const Operand& lengths : std::span(all).subspan(mask.has_starts ? 6 : 5))
-    tags = join(tags, read(seen_as(lengths, {batch, 1, 1, 1})));
+  const auto own = named(op::Attention{.mask = mask}, all).mask;
+  for (const Operand* lengths : {own.key_lengths, own.query_lengths}) {
+    if (lengths != nullptr) tags = join(tags, read(seen_as(*lengths, {batch, 1, 1, 1})));
+  }
+  for (const Operand* by_score : {own.changes.bias, own.changes.mask}) {
+    if (by_score == nullptr) continue;
+    // Its values may be what keeps packed requests apart, or its others may never be read.
+    if (batch == 1 && queries == rows_ && (!mask.has_starts || all_of(read(*by_score)) != 0))
+      return give_up_on(node);
+    tags = join(tags, read(with_second_and_third_swapped(*by_score), {3}));
+  }
   const Tags seen =
       join(zeros({batch, keys, key_heads, 1}), join(read(all[3], {3}), read(all[4], {3})));
   for (Index line = 0; line < batch * heads; ++line) {
@@ -185,9 +202,7 @@ void Origins::follow_attention(const Node& node, const op::AttentionMask& mask) 
     }
   }
   write(all[0], tags);
-  Operand log_sums = all[1];
-  std::swap(log_sums.layout.shape[1], log_sums.layout.shape[2]);
-  std::swap(log_sums.layout.strides[1], log_sums.layout.strides[2]);
+  Operand log_sums = with_second_and_third_swapped(all[1]);
   log_sums.layout.push_back(1, 0);
   write(log_sums, tags);
 }
@@ -217,6 +232,38 @@ void Origins::follow_window(const Node& node, const Tags& tags, Index before, In
   const Operand& out = node.operands[0];
   write(seen_as(out, {tags.shape[0], length, out.layout.count() / (tags.shape[0] * length)}),
         joined);
+}
+
+// Each result depends on all of its plane, but for the axes along which the op changes nothing.
+void Origins::follow_planes(const Node& node) {
+  const auto* convolve = std::get_if<op::Convolve>(&node.op);
+  const auto* resample = std::get_if<op::Resample>(&node.op);
+  if (convolve != nullptr && convolve->result == op::Convolve::filter) return give_up_on(node);
+  const std::vector<NodeOperand>& all = node.operands;
+  const Operand& out = all[0];
+  const bool has_filter_last = convolve != nullptr && convolve->result == op::Convolve::response;
+  const Operand& in = has_filter_last ? all[1] : all.back();
+  const Operand& filter = has_filter_last ? all.back() : all[1];
+  const auto mixed = [&](int axis) {
+    const op::Slide slide =
+        convolve != nullptr ? convolve->slides.at(axis - 1) : resample->axes.at(axis - 1).slide;
+    const bool is_one_tap = convolve != nullptr ? filter.layout.shape[axis] == 1
+                                                : resample->axes.at(axis - 1).size == 1 &&
+                                                      resample->axes.at(axis - 1).scale == 1;
+    return is_one_tap && slide.stride == 1 && out.layout.shape[axis] == in.layout.shape[axis]
+               ? -1
+               : axis;
+  };
+  Tags tags = read(in, {mixed(1), mixed(2), convolve != nullptr ? 3 : -1});
+  if (convolve != nullptr) {
+    // The filter's outputs are the last axis of the response.
+    const Tags of_filter = read(filter, {1, 2, 3});
+    tags = join(tags, has_filter_last ? Tags{{std::ssize(of_filter.at)}, of_filter.at}
+                                      : Tags{{}, {all_of(of_filter)}});
+  }
+  for (const Operand& each : all) {
+    if (each.access == Access::write) write(each, tags);
+  }
 }
 
 // All of a collective's operands are contiguous.
@@ -260,6 +307,7 @@ void Origins::follow(const Node& node) {
   if (is(op::Softmax{}, op::SoftmaxGrad{}, op::Norm{}, op::TopK{}, op::CrossEntropy{}))
     return follow_rows(node);
   if (is(op::Pool{})) return follow_pool(node);
+  if (is(op::Convolve{}, op::Resample{})) return follow_planes(node);
   if (const auto* attention = std::get_if<op::Attention>(&node.op))
     return follow_attention(node, attention->mask);
   if (is(op::Cumsum{})) return follow_window(node, read(all[1]), all[1].layout.shape[1], 0);

@@ -35,7 +35,7 @@ class Origins {
     std::vector<Tag> at{0};
   };
 
-  /// The tags of an operand that is seen as `shape`, joined along these axes.
+  /// The tags of an operand, joined along these axes. -1 stands for none.
   Tags read(const Operand& operand, std::initializer_list<int> joined = {}) const;
   void write(const Operand& operand, const Tags& tags);
   static Tags join(const Tags& a, const Tags& b);
@@ -48,6 +48,7 @@ class Origins {
   void follow_map(const Node& node);
   void follow_rows(const Node& node);
   void follow_attention(const Node& node, const op::AttentionMask& mask);
+  void follow_planes(const Node& node);
   void follow_collective(const Node& node);
   void follow_gather(const Node& node);
   void follow_pool(const Node& node);

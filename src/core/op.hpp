@@ -9,6 +9,7 @@
 #include "core/ops/attention.hpp"
 #include "core/ops/elementwise.hpp"
 #include "core/ops/generation.hpp"
+#include "core/ops/images.hpp"
 #include "core/ops/indexing.hpp"
 #include "core/ops/products.hpp"
 #include "core/ops/random.hpp"
@@ -24,7 +25,7 @@ using Op =
                  op::AttentionGrad, op::Rotary, op::Cumsum, op::CrossEntropy, op::GatherRows,
                  op::GatherAlong, op::ScatterRows, op::OneHot, op::ExpandFrames, op::TopK,
                  op::Arange, op::Random, op::Combine, op::LatchFailure, op::DecideStep, op::Pool,
-                 op::StoreTokens, op::PagedAttention, op::ChooseTokens>;
+                 op::StoreTokens, op::PagedAttention, op::ChooseTokens, op::Convolve, op::Resample>;
 
 inline op::Outputs outputs_of(const Op& op) {
   return std::visit([](const auto& kind) { return kind.outputs(); }, op);

@@ -25,7 +25,7 @@ inline bool suits_cudnn(const op::AttentionMask& mask, bool plans_any_length, DT
     return plans_any_length ? tokens >= cudnn_token_multiple : tokens % cudnn_token_multiple == 0;
   };
   return is_half_type(type) && !mask.has_key_lengths && !mask.has_query_lengths &&
-         !mask.has_starts && is_planned(q[1]) && is_planned(k[1]) &&
+         !mask.has_starts && !mask.changes.any() && is_planned(q[1]) && is_planned(k[1]) &&
          (!mask.causal || q[1] <= k[1]) && q[0] * q[2] >= divide_up(least_scores, q[1] * k[1]) &&
          q[3] <= 256;
 }

@@ -23,8 +23,8 @@ class WholeSequences final : public ContextState {
 
   Tensor positions() const override { return group_.arange(length_); }
   Tensor attend(std::int64_t /*layer*/, const Tensor& q, const Tensor& k, const Tensor& v,
-                std::optional<double> scale) override {
-    return attention(q, k, v, {.causal = true, .scale = scale});
+                const AttendOptions& options) override {
+    return attention(q, k, v, {.causal = true, .scale = options.scale, .window = options.window});
   }
   Tensor needed(const Tensor& x) override { return x; }
 
@@ -40,14 +40,14 @@ class PackedSequences final : public ContextState {
   Tensor positions() const override { return call().positions; }
 
   Tensor attend(std::int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
-                std::optional<double> scale) override {
+                const AttendOptions& options) override {
     for (const Tensor* each : {&q, &k, &v}) require_packed(*each, "attend");
     if (has_picked_) refuse_context_use("`attend` needs all tokens, so call `needed` after it");
     if (!layers_.insert(layer).second)
       refuse_context_use(fmt::format(
           "`attend` is called twice for layer {}; give each call its own number", layer));
     return attend_by_shares(q, k, v, [&](std::size_t member, const auto&... own) {
-      return call().attend(layer, member, own..., scale);
+      return call().attend(layer, member, own..., options);
     });
   }
 
@@ -115,8 +115,8 @@ detail::ContextState& TokenContext::state() const {
 
 Tensor TokenContext::positions() const { return state().positions(); }
 Tensor TokenContext::attend(std::int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
-                            std::optional<double> scale) const {
-  return state().attend(layer, q, k, v, scale);
+                            std::optional<double> scale, std::optional<std::int64_t> window) const {
+  return state().attend(layer, q, k, v, {scale, window});
 }
 Tensor TokenContext::needed(const Tensor& x) const { return state().needed(x); }
 

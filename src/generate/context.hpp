@@ -13,7 +13,7 @@ class ContextState {
 
   virtual Tensor positions() const = 0;
   virtual Tensor attend(std::int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
-                        std::optional<double> scale) = 0;
+                        const AttendOptions& options) = 0;
   virtual Tensor needed(const Tensor& x) = 0;
 };
 
@@ -24,7 +24,7 @@ struct PackedCall {
   Tensor needed;
   /// As `AttendToShare`, for one of the model's layers.
   std::function<Tensor(std::int64_t layer, std::size_t member, const Tensor& q, const Tensor& k,
-                       const Tensor& v, std::optional<double> scale)>
+                       const Tensor& v, const AttendOptions& options)>
       attend;
 };
 

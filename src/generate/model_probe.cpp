@@ -13,7 +13,7 @@ namespace troupe::detail {
 Tensor logits_of_rows(const PlacedModel& model, const Tensor& tokens, const Tensor& positions,
                       ModelOutline& outline) {
   const auto attend = [&](std::int64_t layer, std::size_t member, const Tensor& q, const Tensor& k,
-                          const Tensor& v, std::optional<double> /*scale*/) {
+                          const Tensor& v, const AttendOptions& /*options*/) {
     outline.keys[{layer, member}] = {q.size(2), k.size(2), k.size(3), k.dtype()};
     return q + mean(k + v, keep(2));
   };

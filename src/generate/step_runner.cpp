@@ -37,7 +37,9 @@ std::int64_t next_size(std::int64_t tokens) {
 StepRunner::StepRunner(const PlacedModel& model, const ModelOutline& outline,
                        const Scheduler::Limits& limits, std::int64_t max_length,
                        const std::string& name)
-    : group_(model.group), stream_(group_.workers()[0].side_stream(generation_side_stream)) {
+    : group_(model.group),
+      stream_(group_.workers()[0].side_stream(generation_side_stream)),
+      max_length_(max_length) {
   const StreamGuard guard(stream_);
   const PrivateFailures thrown_here;
   std::int64_t heads = 1, key_heads = 1;
@@ -135,11 +137,12 @@ void StepRunner::send_step(const PlacedModel& model, const ModelOutline& outline
                   "to the next; keep them the same for any number of tokens");
   };
   const auto attend = [&](std::int64_t layer, std::size_t member, const Tensor& q, const Tensor& k,
-                          const Tensor& v, std::optional<double> scale) {
+                          const Tensor& v, AttendOptions options) {
+    if (options.window >= max_length_) options.window.reset();
     const std::pair owner(layer, member);
     seen.keys[owner] = {q.size(2), k.size(2), k.size(3), k.dtype()};
     require_outline(outline.keys.contains(owner) && outline.keys.at(owner) == seen.keys[owner]);
-    return paged_attention(q, k, v, caches_.at(owner), paged[member], scale);
+    return paged_attention(q, k, v, caches_.at(owner), paged[member], options);
   };
   // The model gets copies, which it may write.
   const Tensor logits = call_packed(model.forward, model.weights,

@@ -68,6 +68,7 @@ class StepRunner {
 
   Group group_;
   Stream stream_;
+  std::int64_t max_length_;
   /// So many spans fill a GPU.
   std::int64_t wanted_lone_ = 1, wanted_runs_ = 1;
   /// Of one token's keys.

@@ -9,21 +9,7 @@
 #include "train/stage_plan.hpp"
 
 namespace troupe::detail {
-
-std::optional<Value> count_not_ignored(const ModelWatch& watch, const Tensor& losses) {
-  if (watch.ignoring_losses.empty() || !losses.defined()) return std::nullopt;
-  for (const auto& [loss, labels, ignored] : watch.ignoring_losses) {
-    if (loss.count() == losses.count() && (loss.count() == 0 || is_same_memory(loss, losses)))
-      return sum(cast(cast(labels, DType::i64) != ignored, DType::f32));
-  }
-  const std::int64_t ignored = watch.ignoring_losses[0].ignored;
-  throw Error(
-      ErrorCode::invalid_argument,
-      fmt::format("{}: the model's cross_entropy ignores the label {}, and the model returns "
-                  "something else than its loss, so the number of items is unknown; return "
-                  "Losses with a count, such as sum(labels != {}), or call set_count",
-                  trainer_name, ignored, ignored));
-}
+namespace {
 
 void require_one_for_each_item(const Pullback& pass, const Tensors& inputs) {
   const Tensor& losses = pass.outputs[0];
@@ -43,6 +29,39 @@ void require_one_for_each_item(const Pullback& pass, const Tensors& inputs) {
       "for {} rows, the model returns {}, so the mean over all shards is unknown; return a loss "
       "for each item, and not their mean, or else Losses with their sum and their count",
       rows, count == 1 ? "one number" : "losses of the shape " + to_string(losses.shape()));
+}
+
+}  // namespace
+
+std::optional<Value> count_of_uneven(const ModelWatch& watch, const Tensor& losses) {
+  if (watch.uneven_losses.empty() || !losses.defined()) return std::nullopt;
+  for (const auto& [loss, ignored, is_mean, count] : watch.uneven_losses) {
+    if (!is_mean && loss.count() == losses.count() &&
+        (loss.count() == 0 || is_same_memory(loss, losses)))
+      return count();
+  }
+  const std::optional<std::int64_t> ignored = watch.uneven_losses[0].ignored;
+  throw Error(
+      ErrorCode::invalid_argument,
+      fmt::format(
+          "{}: the model's cross_entropy {}, and the model returns something else than "
+          "the loss of each item, so the number of items is unknown; return that, or "
+          "Losses with a count, such as {}, or call set_count",
+          trainer_name,
+          ignored ? fmt::format("ignores the label {}", *ignored) : "weighs the classes",
+          ignored ? fmt::format("sum(labels != {})", *ignored) : "the sum of the labels' weights"));
+}
+
+Value count_of_items(const ModelWatch& watch, const Pullback& pass,
+                     const std::optional<Value>& given, const Tensors& inputs) {
+  require_of(trainer_name,
+             !given || given->tensor() == nullptr || !pass.is_traced(*given->tensor()),
+             "the count depends on the weights, but would get no gradient; add a further loss to "
+             "the losses, or give the count a stop_gradient");
+  const std::optional<Value> count = given ? given : count_of_uneven(watch, pass.outputs[0]);
+  if (count) return *count;
+  require_one_for_each_item(pass, inputs);
+  return pass.outputs[0].count();
 }
 
 void put_losses(const ModelState& copy, const Tensor& losses, bool adds) {

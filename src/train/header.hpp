@@ -7,12 +7,14 @@
 
 namespace troupe::detail {
 
-/// For losses that come with no count. If a `cross_entropy` of the model's call ignores a label,
-/// this gives the number of the other labels. It throws if the losses are not that op's own.
-std::optional<Value> count_not_ignored(const ModelWatch& watch, const Tensor& losses);
-/// Throws unless the pass's losses may be one for each item of these inputs. A mean or a sum would
-/// make the result depend on how the batch is shared out.
-void require_one_for_each_item(const Pullback& pass, const Tensors& inputs);
+/// For losses that come with no count. If a `cross_entropy` of the model's call ignores a label or
+/// weighs them, this gives what its mean divides by. It throws if the losses are not that op's own.
+std::optional<Value> count_of_uneven(const ModelWatch& watch, const Tensor& losses);
+/// What the sum of a pass's losses is divided by. Without a count, it throws unless they may be one
+/// for each item of these inputs. A mean or a sum would make the result depend on how the batch is
+/// shared out.
+Value count_of_items(const ModelWatch& watch, const Pullback& pass,
+                     const std::optional<Value>& given, const Tensors& inputs);
 
 /// These write, or add to what is there. They throw if a model has given something unfit.
 void put_losses(const ModelState& copy, const Tensor& losses, bool adds = false);

@@ -1,8 +1,6 @@
 // Checking the layers, and what they return.
 #include "train/layered_model.hpp"
 
-#include "train/stage_plan.hpp"
-
 namespace troupe::detail {
 namespace {
 
@@ -43,6 +41,26 @@ LayeredModel::LayeredModel(std::vector<DataParallel::Layer> given) {
     return outputs.count ? Losses(outputs[0], *outputs.count) : Losses(outputs[0]);
   };
   layers.pop_back();
+}
+
+Tensors LayeredModel::call(const StagePlan::Stage& stage, const Tensors& values,
+                           std::optional<Value>& count) const {
+  Tensors flowing(values.begin() + std::ssize(stage.uses), values.end());
+  for (const auto& [number, uses] : stage.layers) {
+    NamedTensors named;
+    for (const std::size_t use : uses) named.emplace(stage.uses[use].name, values[use]);
+    if (number < layers.size()) {
+      LayerOutputs outputs = layers[number](std::move(named), flowing);
+      require_of(trainer_name, !outputs.count, "layer {} has returned Losses, but is not the last",
+                 number);
+      flowing = std::move(static_cast<Tensors&>(outputs));
+      continue;
+    }
+    Losses losses = last(std::move(named), flowing);
+    count = losses.count;
+    return {std::move(losses.values)};
+  }
+  return flowing;
 }
 
 MicroBatching::MicroBatching(const DataParallelOptions& options)

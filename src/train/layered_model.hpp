@@ -1,7 +1,7 @@
 // A model that is only a forward pass, and how a batch goes through it.
 #pragma once
 
-#include <troupe/data_parallel.hpp>
+#include "train/stage_plan.hpp"
 
 namespace troupe::detail {
 
@@ -11,6 +11,11 @@ struct LayeredModel {
   /// One layer, which sees all weights.
   explicit LayeredModel(Last forward);
   explicit LayeredModel(std::vector<DataParallel::Layer> given);
+
+  /// One stage's layers. `values` has the weights that it uses, and then its inputs. The last stage
+  /// returns the losses, and sets their `count` if the model gives one.
+  Tensors call(const StagePlan::Stage& stage, const Tensors& values,
+               std::optional<Value>& count) const;
 
   /// By layer.
   std::vector<std::vector<std::string>> seen;

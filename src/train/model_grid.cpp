@@ -68,6 +68,7 @@ void require_same_model(const Group& group, const Settings& settings, const Stag
        {"bucket_bytes", std::to_string(options.bucket_bytes)},
        {"shard_optimizer or shard_weights",
         fmt::format("{}, {}", options.shard_optimizer, options.shard_weights)},
+       {"whole_batch", fmt::to_string(options.whole_batch)},
        {"micro_batches or the schedule",
         options.shard_weights ? fmt::format("{}, {}", options.micro_batches.value_or(0),
                                             static_cast<int>(options.schedule))

@@ -85,7 +85,7 @@ class ReplicaPasses {
     /// Its rows of the shard.
     Tensors inputs;
     /// What an earlier stage's call has left in the `ModelWatch`.
-    std::vector<ModelWatch::IgnoringLoss> ignoring_losses;
+    std::vector<ModelWatch::UnevenLoss> uneven_losses;
     /// By stage, from the forward pass to the backward pass.
     std::vector<Held> held;
     /// Of its forward passes so far.
@@ -118,27 +118,6 @@ class ReplicaPasses {
     }
   }
 
-  // `values` has the stage's weights, and then its inputs.
-  Tensors call_layers(const StagePlan::Stage& stage, const Tensors& values,
-                      std::optional<Value>& count) const {
-    Tensors flowing(values.begin() + std::ssize(stage.uses), values.end());
-    for (const auto& [number, uses] : stage.layers) {
-      NamedTensors named;
-      for (const std::size_t use : uses) named.emplace(stage.uses[use].name, values[use]);
-      if (number < model_.layers.size()) {
-        LayerOutputs outputs = model_.layers[number](std::move(named), flowing);
-        require_of(trainer_name, !outputs.count,
-                   "layer {} has returned Losses, but is not the last", number);
-        flowing = std::move(static_cast<Tensors&>(outputs));
-        continue;
-      }
-      Losses losses = model_.last(std::move(named), flowing);
-      count = losses.count;
-      return {std::move(losses.values)};
-    }
-    return flowing;
-  }
-
   void forward(const Pass& pass) {
     const StagePlan::Stage& stage = stages_[pass.stage];
     MicroBatchState& piece = micro_batches_[pass.micro_batch];
@@ -146,11 +125,11 @@ class ReplicaPasses {
     for (PassInput& each : std::exchange(piece.onward, {})) inputs.push_back(std::move(each));
     std::optional<Value> count;
     if (pass.stage == 0) calls_.watch.begin_call();
-    calls_.watch.ignoring_losses = std::move(piece.ignoring_losses);
+    calls_.watch.uneven_losses = std::move(piece.uneven_losses);
     calls_.enter(first_call_ + pass.micro_batch - first_);
     Held& held = piece.held.emplace_back(Held{TracedPass(
         inputs, weights_.read_only(pass.stage), grid_.trained,
-        [&](const Tensors& values) { return call_layers(stage, values, count); }, piece.marks)});
+        [&](const Tensors& values) { return model_.call(stage, values, count); }, piece.marks)});
     Pullback& pullback = held.pass.pullback;
     piece.marks.push_back(pullback.mark());
     calls_.note_pass(pullback);
@@ -164,8 +143,8 @@ class ReplicaPasses {
 
     if (is_last_stage(pass))
       put_header(held.pass, count, piece.inputs, /*adds=*/pass.micro_batch > first_);
-    piece.ignoring_losses = std::exchange(calls_.watch.ignoring_losses, {});
-    if (is_last_stage(pass)) piece.ignoring_losses.clear();
+    piece.uneven_losses = std::exchange(calls_.watch.uneven_losses, {});
+    if (is_last_stage(pass)) piece.uneven_losses.clear();
     for (std::size_t i = 0; !is_last_stage(pass) && i < pullback.outputs.size(); ++i) {
       const Tensor& output = pullback.outputs[i];
       piece.onward.push_back({output, pullback.is_traced(i)});
@@ -183,21 +162,15 @@ class ReplicaPasses {
     }
   }
 
-  void put_header(const TracedPass& pass, std::optional<Value> count, const Tensors& inputs,
+  void put_header(const TracedPass& pass, const std::optional<Value>& given, const Tensors& inputs,
                   bool adds) const {
     pass.check_losses(trainer_name, weights_.has_trained());
     const Tensor& losses = pass.pullback.outputs[0];
-    require_of(
-        trainer_name,
-        !count || count->tensor() == nullptr || !pass.pullback.is_traced(*count->tensor()),
-        "the count depends on the weights, but would get no gradient; add a further loss to the "
-        "losses, or give the count a stop_gradient");
-    if (!count) count = count_not_ignored(calls_.watch, losses);
-    if (!count) require_one_for_each_item(pass.pullback, inputs);
+    Value count = count_of_items(calls_.watch, pass.pullback, given, inputs);
     const ModelState& copy = state(stages_.back().first_part);
-    if (count && count->tensor() != nullptr && count->tensor()->count() == 1)
-      count = on_first_worker(*count->tensor());
-    put_count(copy, count.value_or(losses.count()), adds);
+    if (count.tensor() != nullptr && count.tensor()->count() == 1)
+      count = on_first_worker(*count.tensor());
+    put_count(copy, count, adds);
     put_losses(copy,
                has_groups() ? carry(on_first_worker(losses), group_of(stages_.back().first_part),
                                     Direction::onward)

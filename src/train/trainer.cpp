@@ -8,19 +8,23 @@
 #include "train/header.hpp"
 #include "train/staged_pass.hpp"
 #include "train/update.hpp"
+#include "train/whole_batch_pass.hpp"
 
 namespace troupe::detail {
 namespace {
 
 std::vector<std::vector<std::string>> seen_by(const Trainer::Model& model,
                                               const DataParallelOptions& options) {
+  const bool is_plain = options.stages == 1 && options.tensor_workers == 1 &&
+                        !options.shard_weights && options.micro_batches.value_or(1) == 1;
+  require_of(trainer_name, is_plain || !options.whole_batch,
+             "whole_batch cannot be combined with stages, tensor_workers, shard_weights or "
+             "micro_batches");
   if (const auto* layered = std::get_if<LayeredModel>(&model)) return layered->seen;
   require_of(trainer_name, std::get<DataParallel::Model>(model) != nullptr, "the model is empty");
-  require_of(trainer_name,
-             options.stages == 1 && options.tensor_workers == 1 && !options.shard_weights &&
-                 options.micro_batches.value_or(1) == 1,
-             "stages, tensor_workers, shard_weights and micro_batches need a model that is only a "
-             "forward pass; "
+  require_of(trainer_name, is_plain && !options.whole_batch,
+             "stages, tensor_workers, shard_weights, whole_batch and micro_batches need a model "
+             "that is only a forward pass; "
              "for a hand-written backward pass, use `accumulate` or a Pipeline");
   return {{"*"}};
 }
@@ -33,6 +37,7 @@ Trainer::Trainer(Group group, const std::vector<Parameter>& parameters, Model mo
       model_(std::move(model)),
       batching_(options),
       records_(options.record),
+      joins_batch_(options.whole_batch && grid.heads().size() > 1),
       reducer_(grid, /*learns=*/std::holds_alternative<LayeredModel>(model_)),
       rows_(grid.members()) {
   for (const ModelState* state : grid.states) {
@@ -117,8 +122,8 @@ void Trainer::send_by_hand(std::size_t member, const Tensors& shard) {
   const Tensor losses = std::get<DataParallel::Model>(model_)(Replica(*this, member), shard);
   by_hand_.calls->leave();
   if (!by_hand_.has_count)
-    put_count(copy, count_not_ignored(watch_, losses).value_or(shard[0].size(0)));
-  watch_.ignoring_losses.clear();
+    put_count(copy, count_of_uneven(watch_, losses).value_or(shard[0].size(0)));
+  watch_.uneven_losses.clear();
   put_losses(copy, losses);
   if (grid.crosses_processes()) put_latch(copy);
   for (std::size_t i = 0; i < by_hand_.asked_for.size(); ++i) {
@@ -130,10 +135,12 @@ void Trainer::send_by_hand(std::size_t member, const Tensors& shard) {
   }
 }
 
-bool Trainer::send_passes(const Batch& batch, const ModelCalls& calls) {
+bool Trainer::send_passes(const Batch& batch, const std::vector<std::int64_t>& joined_rows,
+                          const ModelCalls& calls) {
   const auto* layered = std::get_if<LayeredModel>(&model_);
   by_hand_ = {&calls};
-  for (std::size_t member = 0; member < batch.size(); ++member) {
+  const bool joins = std::ranges::any_of(joined_rows, std::identity());
+  for (std::size_t member = 0; !joins && member < batch.size(); ++member) {
     if (batch[member][0].size(0) == 0) {
       for (const ModelState* copy : copies_of(grid.parts, member)) fill_(copy->gradient, 0);
       if (grid.crosses_processes()) put_latch(grid.at(member, grid.plan.stages.back().first_part));
@@ -146,7 +153,9 @@ bool Trainer::send_passes(const Batch& batch, const ModelCalls& calls) {
     }
   }
   phase_ = Phase::passes;
-  if (layered != nullptr && !send_staged_passes(*layered, grid, batching_, batch, reducer_, calls))
+  if (layered != nullptr &&
+      !(joins ? send_whole_batch_pass(*layered, grid, batch, joined_rows, reducer_, calls)
+              : send_staged_passes(*layered, grid, batching_, batch, reducer_, calls)))
     return false;
   phase_ = Phase::update;
   for (std::size_t member = 0; member < batch.size(); ++member) reducer_.finish(member);
@@ -200,6 +209,7 @@ void Trainer::sealed(const std::function<void()>& send) const {
 void Trainer::send_step(const Batch& batch, std::optional<double> rate) {
   check_batch(batch);
   grid.settings.check_rate(rate.value_or(0));
+  const auto joined_rows = joins_batch_ ? rows_by_rank(grid, batch) : std::vector<std::int64_t>();
   if (!rate) reducer_.reserve();
   if (!reducer_.has_accumulated && std::holds_alternative<LayeredModel>(model_)) use_.clear();
   for (std::size_t member = 0; member < batch.size(); ++member)
@@ -225,7 +235,7 @@ void Trainer::send_step(const Batch& batch, std::optional<double> rate) {
       if (!buffers_.empty()) held->note(rows_[member]);
     }
   }
-  if (!send_passes(inputs, {held ? &*held : nullptr, watch_, use_})) return;
+  if (!send_passes(inputs, joined_rows, {held ? &*held : nullptr, watch_, use_})) return;
   if (held && held->is_holding()) {
     rate ? send_update() : reducer_.keep();
     if (records_ && held->run_program()) return;

@@ -65,8 +65,10 @@ class Trainer {
 
   void check_batch(const Batch& batch) const;
   void send_step(const Batch& batch, std::optional<double> rate);
-  /// False if the first call of the model has vouched for the whole step.
-  bool send_passes(const Batch& batch, const ModelCalls& calls);
+  /// False if the first call of the model has vouched for the whole step. `joined_rows` is empty
+  /// without `whole_batch`.
+  bool send_passes(const Batch& batch, const std::vector<std::int64_t>& joined_rows,
+                   const ModelCalls& calls);
   void send_by_hand(std::size_t member, const Tensors& shard);
   /// The buffers, and which weights were used. It returns the latter for each of the grid's states.
   Tensors share_among_replicas() const;
@@ -80,7 +82,7 @@ class Trainer {
 
   Model model_;
   MicroBatching batching_;
-  bool records_;
+  bool records_, joins_batch_;
   /// A state is *torn* if an update has changed it in part.
   bool is_torn_ = false;
   Reducer reducer_;

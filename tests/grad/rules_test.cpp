@@ -194,11 +194,32 @@ TEST_P(Rules, LayersAndLosses) {
   RULE(rms_norm(x[0], x[1], 0.1), rows, row);
   RULE(cross_entropy(x[0], indices(x[0], {4, 0, 2})).loss, rows);
   RULE(mean(cross_entropy(x[0], indices(x[0], {4, -1, 2}), {.scale = 3, .ignore = -1}).loss), rows);
+  RULE(cross_entropy(x[0], indices(x[0], {4, -1, 2}), {1, -1, exp(x[1]), 0.2, LossReduction::mean})
+           .loss,
+       rows, row);
   RULE(mse_loss(x[0], x[1], LossReduction::mean), rows, rows);
   RULE(binary_cross_entropy_with_logits(x[0], sigmoid(x[1]), {x[2], x[2] * 2}), rows, rows, row);
   RULE(descended(x), row, row, row, Sizes{});
   const auto dropped = [](const Tensors& x) { return dropout(x[0], 0.4).y; };
   EXPECT_NO_THROW(check_gradients(dropped, {worker().random({4, 8}, Normal{}, DType::f64)}));
+}
+
+TEST_P(Rules, Images) {
+  RuleCheck check(worker());
+  const Sizes images{2, 4, 5, 6}, signals{2, 4, 7}, channels{4};
+  RULE(conv2d(x[0], x[1], x[2], {2, 1}, 1, {1, 2}), images, {4, 4, 3, 2}, channels);
+  RULE(conv1d(x[0], x[1], {}, 1, ConvPadding::same(), 1, 2), signals, {2, 2, 4});
+  RULE(conv_transpose2d(x[0], x[1], x[2], 2, 1, {1, 0}, 4), images, {4, 1, 2, 3}, channels);
+  RULE(conv_transpose1d(x[0], x[1], {}, 3), signals, {4, 5, 2});
+  RULE(max_pool2d(x[0], 3, 2, 1, 1, true) + adaptive_max_pool2d(x[0], {3, 4}), images);
+  RULE(max_pool1d(x[0], 2, 1, 0, 2) + adaptive_max_pool1d(x[0], 5), signals);
+  RULE(avg_pool2d(x[0], 2) + adaptive_avg_pool2d(x[0], {2, 3}) + adaptive_avg_pool2d(x[0], 1),
+       images);
+  RULE(avg_pool1d(x[0], 3, 2, 1, false, false) + adaptive_avg_pool1d(x[0], 4), signals);
+  RULE(interpolate(x[0], {.size = {9, 4}, .mode = Interpolation::cubic}), images);
+  RULE(batch_norm(x[0], {}, {}, x[1], x[2], /*training=*/true), images, channels, channels);
+  RULE(batch_norm(x[0], x[1], exp(x[1]), x[2]), signals, channels, channels);
+  RULE(group_norm(conv2d(x[0], x[1]), 2, x[2], x[2]), images, {4, 4, 1, 1}, channels);
 }
 
 TEST_P(Rules, Indexing) {
@@ -225,6 +246,11 @@ TEST_P(Rules, AttentionAndRotary) {
        keys);
   RULE(attention_with_log_sums(x[0], x[0], x[0], {.starts = indices(x[0], {0, 3, 6})}).y, packed);
   RULE(attention(select(x[0], 2, 0), select(x[0], 2, 1), select(x[0], 2, 2)), {2, 3, 3, 2, 4});
+  RULE(attention(x[0], x[1], x[1], {.causal = true, .window = 2, .soft_cap = 1, .bias = x[2]}),
+       queries, keys, {4, 1, 5});
+  RULE(attention(x[0], x[0], x[0],
+                 {.starts = indices(x[0], {0, 3, 6}), .bias = x[1], .mask = x[1] > -1}),
+       packed, {7, 7});
   RULE(pool_sequences(x[0], indices(x[0], {0, 0, 3, 4, 4, 6})), packed);
   RULE(pool_sequences(x[0], indices(x[0], {0, 0, 3, 4, 4, 6}), Pooling::max), packed);
   RULE(pool_sequences(x[0], indices(x[0], {0, 0, 3, 3, 7}), Pooling::first), packed);

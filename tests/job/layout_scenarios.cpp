@@ -1,6 +1,7 @@
 // Stages and shards, with replicas in several processes, and tensors on a group of several.
 #include "job/scenarios.hpp"
 #include "support/layouts.hpp"
+#include "support/whole_batch.hpp"
 
 namespace troupe::test {
 namespace {
@@ -128,6 +129,8 @@ void sharded_weights_need_little_memory(Runtime& runtime) {
   check_memory_with_sharded_weights(runtime, /*recorded=*/true);
 }
 
+void batch_norm_over_all_processes(Runtime& runtime) { check_whole_batch(runtime.world(), {}); }
+
 void tensors_on_the_world(Runtime& runtime) {
   const Group world = runtime.world();
   const Tensor own = runtime.worker(0).full({2, 3}, runtime.process());
@@ -153,6 +156,7 @@ std::vector<std::pair<const char*, Scenario>> layout_scenarios() {
           {"sharded weights that processes use differently",
            sharded_weights_that_processes_use_differently},
           {"sharded weights need little memory", sharded_weights_need_little_memory},
+          {"batch norm over all processes", batch_norm_over_all_processes},
           {"tensors on the world", tensors_on_the_world}};
 }
 

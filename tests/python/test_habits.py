@@ -115,7 +115,7 @@ EXPLAINED = {
     "x.sum(axis=0, dim=1)": "twice",
     "x.topk(2, largest=False)": "-x",
     "t.split(x, 2, dim=2)": "number of parts",
-    "t.cross_entropy(m, i, reduction='mean')": "for each item",
+    "t.attention(m, m, m, attn_mask=m)": "bool mask=",
     "t.mse_loss(m, v)": "target",
     "t.pad(m, (1, 1), 'edge')": "replicate",
     "x[x > 0]": "masked_fill",

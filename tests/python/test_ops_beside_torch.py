@@ -259,6 +259,141 @@ def binary_cross_entropy_with_logits(d):
     return arrays, run
 
 
+@case
+def cross_entropy(d):
+    rows, classes = d.between(2, 6), d.between(2, 7)
+    labels = d.indices(rows, 0, classes)
+    labels[0], weighs = 0, d.pick(False, True)
+    options = {"reduction": d.pick("none", "mean", "sum"), "label_smoothing": d.pick(0, 0.25)}
+    options["ignore_index"] = d.pick(1, -100)
+
+    def run(t, x, y, w):
+        loss = t.cross_entropy(x, y, weight=w.to(x.dtype) if weighs else None, **options)
+        return loss.loss if t is troupe else loss
+
+    return [d.reals([rows, classes]), labels, d.indices(classes, 1, 4)], run
+
+
+def sizes(d, axes, low, high):
+    several = [d.between(low, high) for _ in range(axes)]
+    return d.pick(several, several[0])
+
+
+def images(d, axes, channels, least=1):
+    return d.reals([d.between(1, 3), channels] + [d.between(least, 11) for _ in range(axes)])
+
+
+def maybe_channels_last(t, x, wanted):
+    """A convolution that changes nothing."""
+    if not wanted or t is not troupe or x.ndim < 3 or x.ndim > 4:
+        return x
+    ones = x.group().full([x.shape[1]] + [1] * (x.ndim - 1), 1, x.dtype)
+    return (t.conv2d if x.ndim == 4 else t.conv1d)(x, ones, groups=x.shape[1])
+
+
+for axes in (1, 2):
+    for name in (f"conv{axes}d", f"conv_transpose{axes}d"):
+
+        def convolution(d, name=name, axes=axes):
+            groups, inputs, outputs = d.pick(1, 1, 2, 3), d.pick(1, 2, 5), d.pick(1, 2, 4, 6)
+            kernel = [d.between(1, 4) for _ in range(axes)]
+            options = {"stride": sizes(d, axes, 1, 3), "dilation": sizes(d, axes, 1, 2)}
+            options |= {"padding": sizes(d, axes, 0, 3), "groups": groups}
+            weight = [outputs * groups, inputs]
+            if "transpose" in name:
+                weight = [inputs * groups, outputs]
+                options["output_padding"] = d.between(0, int(np.min(options["stride"])) - 1)
+            elif d.between(0, 3) == 0:
+                options |= {"stride": 1, "padding": d.pick("same", "valid")}
+            x = images(d, axes, inputs * groups, least=7)
+            arrays = [d.pick(x, x, x[0]), d.reals(weight + kernel), d.reals([outputs * groups])]
+            return arrays[: d.between(2, 3)], lambda t, *x: getattr(t, name)(*x, **options)
+
+        CASES[name] = convolution
+    for name in (f"{kind}_pool{axes}d" for kind in ("max", "avg", "adaptive_max", "adaptive_avg")):
+
+        def pool(d, name=name, axes=axes):
+            size, options, is_last = sizes(d, axes, 1, 4), {}, d.pick(False, True)
+            if "adaptive" not in name:
+                options = {"stride": d.pick(None, sizes(d, axes, 1, 3))}
+                options["padding"] = d.between(0, int(np.min(size)) // 2)
+                options["ceil_mode"] = d.pick(False, True)
+                if "max" in name:
+                    options["dilation"] = sizes(d, axes, 1, 2)
+                else:
+                    options["count_include_pad"] = d.pick(False, True)
+            if name == "avg_pool2d":
+                options["divisor_override"] = d.pick(None, None, 3)
+            x = images(d, axes, d.pick(1, 3, 8), least=1 if "adaptive" in name else 7)
+            return [x], lambda t, x: getattr(t, name)(
+                maybe_channels_last(t, x, is_last), size, **options
+            )
+
+        CASES[name] = pool
+
+
+@case
+def interpolate(d):
+    axes, is_last = d.between(1, 2), d.pick(False, True)
+    mode = d.pick("nearest", "nearest-exact", *(["linear"], ["bilinear", "bicubic"])[axes - 1])
+    options = d.pick({"size": sizes(d, axes, 1, 17)}, {"scale_factor": d.pick(0.5, 1.6, 2, 3)})
+    if "nearest" not in mode:
+        options["align_corners"] = d.pick(False, True)
+    return [images(d, axes, d.pick(1, 3, 8), least=2)], lambda t, x: t.interpolate(
+        maybe_channels_last(t, x, is_last), mode=mode, **options
+    )
+
+
+@case
+def batch_norm(d):
+    channels, training, is_last = d.between(1, 5), d.pick(False, True), d.pick(False, True)
+    x = d.reals([d.between(2, 4), channels] + [d.between(1, 4) for _ in range(d.between(0, 3))])
+    counts = [d.indices(channels, -2, 3), d.indices(channels, 1, 4)]
+
+    def run(t, x, mean, variance, *affine):
+        running = [each.to(x.dtype) for each in (mean, variance)]
+        y = t.batch_norm(maybe_channels_last(t, x, is_last), *running, *affine, training=training)
+        return t.stack([y, *(y * 0 + each.reshape([-1] + [1] * (x.ndim - 2)) for each in running)])
+
+    return [x, *counts] + [d.reals([channels]), d.reals([channels])][: d.between(0, 2)], run
+
+
+@case
+def group_norm(d):
+    groups, each, is_last = d.between(1, 3), d.between(2, 3), d.pick(False, True)
+    x = images(d, d.between(1, 2), groups * each)
+    affine = [d.reals([groups * each]), d.reals([groups * each])][: d.pick(0, 2)]
+    return [x, *affine], lambda t, x, *affine: t.group_norm(
+        maybe_channels_last(t, x, is_last), groups, *affine, eps=1e-3
+    )
+
+
+@case
+def attention(d):
+    batch, heads, queries, keys = d.between(1, 3), d.pick(2, 4), d.between(1, 9), d.between(1, 9)
+    key_heads, causal, cap = d.pick(heads, 1), d.pick(False, True), d.pick(None, 1.5)
+    window = d.pick(None, d.between(1, 5)) if causal else None
+    bias, mask = (
+        [d.pick(size, size, 1) for size in (batch, heads, queries, keys)][d.between(0, 3) :]
+        for _ in range(2)
+    )
+    arrays = [d.reals([batch, queries, heads, 3]) / 4]
+    arrays += [d.reals([batch, keys, key_heads, 3]) for _ in range(2)]
+
+    def run(t, q, k, v, bias, mask):
+        if t is troupe:
+            options = {"causal": causal, "window": window, "soft_cap": cap}
+            return t.attention(q, k, v, bias=bias, mask=mask > 0, **options)
+        scores = t.einsum("bqhd,bkhd->bhqk", q, k.expand(-1, -1, heads, -1)) / 3**0.5
+        behind = t.arange(queries)[:, None] + keys - queries - t.arange(keys)
+        seen = (mask > 0) & ((behind >= 0) & (behind < (window or keys)) | (not causal))
+        scores = (cap * t.tanh(scores / cap) if cap else scores) + bias
+        weights = t.softmax(scores.masked_fill(~seen, -1e300), -1) * seen
+        return t.einsum("bhqk,bkhd->bqhd", weights, v.expand(-1, -1, heads, -1))
+
+    return [*arrays, d.reals(bias), d.indices(mask, 0, 4)], run
+
+
 def scattered(worker, array, dtype):
     """Its axes lie in reverse, with gaps."""
     whole = np.stack([array.T] * 2, -1)
@@ -322,8 +457,11 @@ def test_narrow_types_are_within_their_rounding_also_when_recorded(worker, name)
 
         troupe.record(send).run()
         step = 4 * float(ml_dtypes.finfo(dtype).eps)
-        # Only einsum rounds what it has so far.
-        slack = step * np.abs(wanted).max(initial=1) if name == "einsum" else 1e-6
+        # These add up terms that cancel, or round what they have so far.
+        sums = name.startswith(("einsum", "conv", "attention", "interpolate", "batch_", "group_"))
+        slack = step * np.abs(wanted).max(initial=1) if sums else 1e-6
+        # As in PyTorch, a pixel's place is an f32, and the pixels differ by up to 8.
+        slack += 8 * float(np.spacing(np.float32(11))) * (name == "interpolate")
         for got in results[:2]:
             np.testing.assert_allclose(got.numpy().astype(float), wanted, step, slack)
 

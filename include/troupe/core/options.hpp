@@ -135,7 +135,8 @@ struct Options {
 
   /// False keeps a recorded program's collectives between its graphs, where they are slower.
   bool collectives_in_graphs = true;
-  /// False leaves every attention to troupe's own kernels, which take no time to plan.
+  /// False leaves every attention and convolution to troupe's own kernels, which take no time to
+  /// plan. Its convolutions are far slower.
   bool cudnn = true;
   /// Passes of the compiler that recorded programs do without, by the names in docs/compiler.md.
   std::vector<std::string> skipped_passes{};

@@ -4,8 +4,10 @@
 // projection need no copies.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 
+#include <troupe/core/generator.hpp>
 #include <troupe/tensor.hpp>
 
 namespace troupe {
@@ -27,6 +29,19 @@ struct AttentionOptions {
   /// For sequences that are packed end to end, as [tokens, heads, size]: each one's first token,
   /// from 0 on, and then the last one's end. Each attends only to itself.
   Tensor starts{};
+  /// With `causal`, a query sees only so many keys, its own included.
+  std::optional<std::int64_t> window{};
+  /// A scaled score s becomes cap tanh(s / cap).
+  std::optional<double> soft_cap{};
+  /// These two broadcast to [batch, heads, queries, keys]. The bias has any floating type, and is
+  /// added to the scores last. A query sees a key only where the mask is true, and the bias is not
+  /// minus infinity.
+  Tensor bias{};
+  Tensor mask{};
+  /// Zeroes each weight with this probability, and divides the rest by 1 minus it. See `random_`
+  /// for the generator.
+  double dropout = 0;
+  Generator* generator = nullptr;
 };
 
 /// softmax(scale q kᵀ) v for each head, in memory that is linear in the tokens. `k` and `v` have
@@ -52,7 +67,8 @@ struct AttentionGrad {
 };
 
 /// From the *output gradient*, which is the loss's gradient with respect to y, and the forward
-/// pass's arguments and results. The outputs may be the parts of one projection's gradient.
+/// pass's arguments and results. The outputs may be the parts of one projection's gradient. For
+/// dropout, or the gradient of a bias, use `value_and_grad`.
 AttentionGrad attention_grad(const Tensor& output_gradient, const Tensor& q, const Tensor& k,
                              const Tensor& v, const Attended& forward,
                              const AttentionOptions& options = {}, const Into& q_out = {},

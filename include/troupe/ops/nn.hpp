@@ -48,6 +48,20 @@ struct RmsNormGrad {
 RmsNormGrad rms_norm_grad(const Tensor& output_gradient, const Tensor& x, const Tensor& gain = {},
                           double epsilon = 1e-5, const Into& x_out = {}, const Into& gain_out = {});
 
+// These two take [batch, channels, ...]. Their other tensors have an element for each channel, and
+// any floating type, or are undefined.
+
+/// Normalises each channel over all other axes, and then scales and shifts it. In `training` it
+/// uses the batch's own mean and variance, and moves the running ones that share of the way towards
+/// them, in place. Otherwise it uses the running ones. If `x` is split over a group, the batch is
+/// all of it.
+Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,
+                  const Tensor& weight = {}, const Tensor& bias = {}, bool training = false,
+                  double momentum = 0.1, double epsilon = 1e-5, const Into& out = {});
+/// Normalises each sample in so many groups of adjacent channels.
+Tensor group_norm(const Tensor& x, std::int64_t num_groups, const Tensor& weight = {},
+                  const Tensor& bias = {}, double epsilon = 1e-5, const Into& out = {});
+
 struct Dropout {
   Tensor y;
   /// True where an element was kept.
@@ -61,15 +75,24 @@ Dropout dropout(const Tensor& x, double p, Generator* generator = nullptr, const
 Tensor dropout_grad(const Tensor& output_gradient, const Tensor& mask, double p,
                     const Into& out = {});
 
+/// What becomes of the losses of the items.
+enum class LossReduction : std::uint8_t { none, mean, sum };
+
 struct CrossEntropyOptions {
   /// Multiplies the gradient. For the mean over a batch, 1 / its size.
   double scale = 1;
   /// Rows with this label have no loss and no gradient.
   std::optional<std::int64_t> ignore{};
+  /// A floating vector that weighs each class. A mean, here or in a trainer, divides by the sum of
+  /// the labels' weights.
+  Tensor weight{};
+  /// This share of each label is spread evenly over all classes.
+  double label_smoothing = 0;
+  LossReduction reduction = LossReduction::none;
 };
 
 struct CrossEntropy {
-  /// Of each row, not scaled. f32 for the half types.
+  /// Of each row, or their mean or sum. It is not scaled. f32 for the half types.
   Tensor loss;
   /// With respect to the logits.
   Tensor gradient;
@@ -80,9 +103,6 @@ struct CrossEntropy {
 CrossEntropy cross_entropy(const Tensor& logits, const Tensor& labels,
                            const CrossEntropyOptions& options = {}, const Into& loss = {},
                            const Into& gradient = {});
-
-/// What becomes of the losses of the items.
-enum class LossReduction : std::uint8_t { none, mean, sum };
 
 // These two give a loss for each element, which is f32 for the half types. `target` has the shape
 // of `x`, and any floating type.

@@ -14,11 +14,12 @@ Tensor slice(const Tensor& x, int axis, std::int64_t begin, std::int64_t end,
              std::int64_t step = 1);
 /// One position, without that axis.
 Tensor select(const Tensor& x, int axis, std::int64_t index);
-/// One size may be -1, for whatever is left. Throws if the strides do not allow a view: it never
-/// copies, so a write to the result is never lost. `reshape(contiguous(x), ...)` always works.
+/// One size may be -1, for whatever is left. Throws if the strides do not allow a view: it does not
+/// copy, so a write to the result is never lost. `reshape(contiguous(x), ...)` always works.
+/// Where troupe has chosen the strides, as after a convolution, it is `reshape_or_copy`.
 Tensor reshape(const Tensor& x, const Shape& shape);
 /// As PyTorch's `reshape`: a view if it can be, and otherwise a copy. A write to such a copy
-/// throws, so that none is lost. This alone may send an op.
+/// throws, so that none is lost.
 Tensor reshape_or_copy(const Tensor& x, const Shape& shape);
 /// Axis i of the result is axis `axes[i]` of `x`.
 Tensor permute(const Tensor& x, const std::vector<int>& axes);

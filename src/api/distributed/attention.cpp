@@ -70,18 +70,27 @@ Tensor attend_on_group(const Call& call, const Tensor& q, const Tensor& k, const
 }
 
 Attended attention_on_group(const Call& call, const Tensor& q, const Tensor& k, const Tensor& v,
-                            const AttentionOptions& options, const Into& y, const Into& log_sums) {
+                            const AttentionOptions& options, const Tensor& seeds, const Into& y,
+                            const Into& log_sums, const AttendOnWorker& on_worker) {
   const int heads = q.rank() - 2;
   const Index served = q.size(heads) / k.size(heads);
   const Tensor queries = split_as_keys(q, k, v);
   const bool by_heads = is_split_along(queries, heads) && served != 0;
   const auto lineup = [](const Tensor* x) { return Lineup(x).needing(-3).needing(-1); };
-  const PartsCall parts(call,
-                        {lineup(&queries), lineup(by_heads ? nullptr : &k).needing(-2),
-                         lineup(by_heads ? nullptr : &v).needing(-2), options.key_lengths,
-                         options.query_lengths, Lineup::all_whole(options.starts)},
-                        {by_heads ? lineup(&y.tensor()) : lineup(&y.tensor()).needing(-2),
-                         Lineup(log_sums).with(-2, by_heads ? heads : Lineup::whole).needing(-1)});
+  const int own_heads = by_heads ? heads : Lineup::whole;
+  const auto by_score = [&](const Tensor& x) {
+    Lineup own = Lineup::all_whole(x).with(-4, heads == 2 ? 0 : Lineup::whole).with(-3, own_heads);
+    own.broadcasts = true;
+    return own;
+  };
+  const PartsCall parts(
+      call,
+      {lineup(&queries), lineup(by_heads ? nullptr : &k).needing(-2),
+       lineup(by_heads ? nullptr : &v).needing(-2), options.key_lengths, options.query_lengths,
+       Lineup::all_whole(options.starts), by_score(options.bias), by_score(options.mask),
+       Lineup(seeds).with(-1, own_heads)},
+      {by_heads ? lineup(&y.tensor()) : lineup(&y.tensor()).needing(-2),
+       Lineup(log_sums).with(-2, own_heads).needing(-1)});
   const Tensors keys = by_heads ? key_heads(call, k, parts.placement(), served) : Tensors{},
                 values = by_heads ? key_heads(call, v, parts.placement(), served) : Tensors{};
 
@@ -91,11 +100,14 @@ Attended attention_on_group(const Call& call, const Tensor& q, const Tensor& k, 
       const Tensor sums = transpose(select(own, -1, 0));
       return {empty_like(own), own.worker().empty(sums.shape(), wide_type(own))};
     }
-    return attention_with_log_sums(own, by_heads ? keys[part.number] : part(k),
-                                   by_heads ? values[part.number] : part(v),
-                                   {options.causal, options.scale, part(options.key_lengths),
-                                    part(options.query_lengths), part(options.starts)},
-                                   part(y), part(log_sums));
+    AttentionOptions of_part = options;
+    for (Tensor AttentionOptions::* field :
+         {&AttentionOptions::key_lengths, &AttentionOptions::query_lengths,
+          &AttentionOptions::starts, &AttentionOptions::bias, &AttentionOptions::mask})
+      of_part.*field = part(options.*field);
+    return on_worker(own, by_heads ? keys[part.number] : part(k),
+                     by_heads ? values[part.number] : part(v), of_part, part(seeds), part(y),
+                     part(log_sums));
   });
   return {y.tensor().defined() ? y.tensor() : parts.join(results, &Attended::y),
           PartsCall::join(results, &Attended::log_sums,

@@ -64,4 +64,24 @@ Tensor linear_on_group(const Call& call, const Tensor& x, const Tensor& weight, 
       });
 }
 
+Tensor convolution_on_group(const Call& call, const Tensor& x, const Tensor& weight, bool is_dense,
+                            bool is_transposed,
+                            const std::function<Tensor(const Tensor&, const Tensor&)>& on_worker) {
+  const int inner = is_transposed ? 0 : 1;
+  const Lineup of_x = Lineup::all_whole(x), of_weight = Lineup::all_whole(weight);
+  if (!is_dense || (!is_split_along(x, 1) && !is_split_along(weight, inner))) {
+    return PartsCall(call, {of_x.with(0, 0), is_dense ? of_weight.with(1 - inner, 1) : of_weight})
+        .run({}, [&](const PartsCall::Member& part) { return on_worker(part(x), part(weight)); });
+  }
+  const PartsCall parts(call, {of_x.with(1, 0), of_weight.with(inner, 0)});
+  // A partial sum can overflow f16 where the whole does not.
+  const DType type = x.dtype() == DType::f16 ? DType::f32 : x.dtype();
+  return as_type(
+      sum_of_parts(
+          call.name(), parts.placement().group, parts.each([&](const PartsCall::Member& part) {
+            return contiguous(on_worker(as_type(part(x), type), as_type(part(weight), type)));
+          })),
+      x.dtype());
+}
+
 }  // namespace troupe::detail

@@ -95,13 +95,13 @@ CrossEntropy cross_entropy_on_group(const Call& call, const Tensor& logits, cons
   }
   // The trainer hears of the whole loss, and not of its parts.
   ModelWatch* model = call.choices().model;
-  const std::size_t known = model != nullptr ? model->ignoring_losses.size() : 0;
+  const std::size_t known = model != nullptr ? model->uneven_losses.size() : 0;
   const PartsCall parts(call, {Lineup(logits).needing(-1), labels},
                         {loss, Lineup(gradient).needing(-1)});
   const std::vector<CrossEntropy> results = parts.each([&](const PartsCall::Member& part) {
     return cross_entropy(part(logits), part(labels), options, part(loss), part(gradient));
   });
-  if (model != nullptr) model->ignoring_losses.resize(known);
+  if (model != nullptr) model->uneven_losses.resize(known);
   return {parts.join(results, &CrossEntropy::loss), parts.join(results, &CrossEntropy::gradient)};
 }
 

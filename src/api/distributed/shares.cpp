@@ -106,6 +106,12 @@ Tensor join_parts(const Group& group, const Tensor& like, Tensors parts) {
   return assemble(std::move(placement), std::move(parts));
 }
 
+Tensor join_rows(const Group& group, const std::vector<Index>& rows, Tensors parts) {
+  Partition partition(group.size());
+  for (int rank = 0; rank < group.size(); ++rank) partition.append(rank, rows[rank]);
+  return assemble(GroupPlacement{group}.along(0, std::move(partition)), std::move(parts));
+}
+
 Tensor place_on(const Group& group, const Tensor& like, const Tensor& x) {
   if (!is_split(like) || group.size() == 1) return replicate(x, group);
   GroupPlacement placement = placement_of(like);

@@ -12,6 +12,8 @@ namespace troupe::detail {
 Tensors raw_parts(const Tensor& x);
 /// The tensor on `group` that has these parts. `like` may be on another group of that size.
 Tensor join_parts(const Group& group, const Tensor& like, Tensors parts);
+/// The same for parts that are the whole's rows in turn. `rows` go by rank.
+Tensor join_rows(const Group& group, const std::vector<std::int64_t>& rows, Tensors parts);
 /// A copy of `x` on `group`, placed likewise. A group of one worker gets all of it.
 Tensor place_on(const Group& group, const Tensor& like, const Tensor& x);
 

@@ -5,6 +5,7 @@
 #include <troupe/ops/views.hpp>
 
 #include "api/grad/traced_op.hpp"
+#include "api/ops/channel_order.hpp"
 #include "api/ops/group_rules.hpp"
 #include "api/ops/map.hpp"
 
@@ -91,6 +92,8 @@ Tensor traced_copy(const char* name, const Tensor& to, const Tensor& from, const
 Tensor converted(const char* name, const Tensor& x, std::optional<DType> type) {
   if (is_on_group(x))
     return map_parts(x, [&](const Tensor& part) { return converted(name, part, type); });
+  if (type && detail::has_channels_last(x))
+    return detail::channels_to_front(converted(name, detail::channels_to_end(x), type));
   if (detail::is_tracing())
     return traced_copy(name, {}, x, [&] { return converted(name, x, type); });
   const Call call(name, {&x});

@@ -16,15 +16,18 @@ Tensor store_tokens(const Tensor& cache, const Tensor& given, const Tensor& choi
 }
 
 Tensor paged_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& cache,
-                       const PagedTokens& tokens, std::optional<double> scale) {
+                       const PagedTokens& tokens, const AttendOptions& options) {
   const Call call("attend", {&q, &k, &v, &cache});
+  const auto& [scale, window] = options;
+  if (window.value_or(1) < 1) call.reject("the window is {}; use 1 or more", window.value_or(1));
   if (scale && !std::isfinite(static_cast<float>(*scale)))
     call.reject("the scale is {}; it must be finite", *scale);
   const auto heads = [&](const Tensor& x) {
     return call.input(x, x.shape(), Call::Form::adjacent_columns);
   };
   const op::PagedAttention attention{scale.value_or(1 / std::sqrt(static_cast<double>(q.size(-1)))),
-                                     tokens.run_spans.defined(), tokens.split_runs};
+                                     tokens.run_spans.defined(), tokens.split_runs,
+                                     static_cast<int>(window.value_or(0))};
   Tensor y = call.make(q.shape(), q.dtype());
   const Tensor queries = heads(q), keys = heads(k), values = heads(v);
   const std::array<OpTensor, 11> all{y,

@@ -20,9 +20,14 @@ struct PagedTokens {
 /// Returns the ids.
 Tensor store_tokens(const Tensor& cache, const Tensor& given, const Tensor& choices,
                     const Tensor& rows);
-/// Stores k and v, and then attends.
+/// The options of `TokenContext::attend`.
+struct AttendOptions {
+  std::optional<double> scale;
+  std::optional<std::int64_t> window;
+};
+/// Stores k and v, and then attends. A window is shorter than the longest sequence.
 Tensor paged_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& cache,
-                       const PagedTokens& tokens, std::optional<double> scale);
+                       const PagedTokens& tokens, const AttendOptions& options);
 void choose_tokens(const Tensor& choices, const Tensor& logits, const Tensor& settings,
                    const Tensor& ids, const Tensor& pages);
 

@@ -150,6 +150,11 @@ Tensor matmul_on_group(const Call& call, const Tensor& a, const Tensor& b,
 Tensor linear_on_group(const Call& call, const Tensor& x, const Tensor& weight, const Tensor& bias,
                        Activation activation, const Into& out);
 
+/// Without its bias. Only the batch may be split, unless it `is_dense`, with one group of channels.
+Tensor convolution_on_group(const Call& call, const Tensor& x, const Tensor& weight, bool is_dense,
+                            bool is_transposed,
+                            const std::function<Tensor(const Tensor&, const Tensor&)>& on_worker);
+
 /// The reduction itself, for any tensor. Each result that is wanted has an `Into`.
 using Reduce = std::function<Ranked(const Tensor& x, std::optional<Axis> axis, const Into* values,
                                     const Into* positions)>;
@@ -173,8 +178,13 @@ void scatter_rows_on_group(const Call& call, bool adds, const Tensor& table, con
 
 Tensor attend_on_group(const Call& call, const Tensor& q, const Tensor& k, const Tensor& v,
                        const AttendToShare& attend);
+/// `seeds` are those of dropout, as q without its tokens and its last axis, or undefined.
+using AttendOnWorker =
+    std::function<Attended(const Tensor& q, const Tensor& k, const Tensor& v,
+                           const AttentionOptions&, const Tensor& seeds, const Into&, const Into&)>;
 Attended attention_on_group(const Call& call, const Tensor& q, const Tensor& k, const Tensor& v,
-                            const AttentionOptions& options, const Into& y, const Into& log_sums);
+                            const AttentionOptions& options, const Tensor& seeds, const Into& y,
+                            const Into& log_sums, const AttendOnWorker& on_worker);
 
 /// Overwrites `x`. `draw(to, first)` fills a plain vector with the whole tensor's values from
 /// position `first` on.

@@ -4,6 +4,7 @@
 #include <troupe/troupe.hpp>
 
 #include "api/grad/traced_op.hpp"
+#include "api/ops/channel_order.hpp"
 #include "api/ops/group_rules.hpp"
 
 namespace troupe {
@@ -109,6 +110,15 @@ std::vector<const Tensor*> addresses_of(const Tensors& parts) {
   inputs.reserve(parts.size());
   for (const Tensor& part : parts) inputs.push_back(&part);
   return inputs;
+}
+
+Tensor concatenate_with_channels_last(const Tensors& parts, int axis) {
+  const Call call("concatenate", addresses_of(parts));
+  axis = call.axis(axis, parts[0].rank());
+  joined_shape(call, parts, axis);
+  Tensors views;
+  for (const Tensor& part : parts) views.push_back(detail::channels_to_end(part));
+  return detail::channels_to_front(concatenate(views, axis == 0 ? 0 : axis == 1 ? -1 : axis - 1));
 }
 
 }  // namespace
@@ -218,6 +228,8 @@ Tensor concatenate(const std::vector<Tensor>& parts, int axis, const Into& out) 
     joined_shape(call, parts, axis);
     return concatenate_on_group(call, parts, axis, out);
   }
+  if (!out.tensor().defined() && !parts.empty() && detail::has_channels_last(parts[0]))
+    return concatenate_with_channels_last(parts, axis);
   if (detail::is_tracing()) return traced_concatenate(parts, axis, out);
   const Call call("concatenate", addresses_of(parts), {&out});
   axis = call.axis(axis, parts[0].rank());

@@ -6,6 +6,7 @@
 #include <forward_list>
 
 #include "api/grad/traced_op.hpp"
+#include "api/ops/channel_order.hpp"
 #include "api/ops/group_rules.hpp"
 #include "kernels/numeric.hpp"
 
@@ -98,6 +99,37 @@ Tensor map_on_group(const char* name, const FormulaTraits& formula,
   });
 }
 
+// The output decides the order, or else the first operand whose order troupe has chosen.
+const Tensor* leader_with_channels_last(std::span<const MapArgument> arguments, const Into& out) {
+  const Tensor* leader = if_defined(out);
+  for (const MapArgument& each : arguments) {
+    if (leader == nullptr && each.tensor() != nullptr && is_reordered(*each.tensor()))
+      leader = each.tensor();
+  }
+  const auto stretches_to_leader = [&](const MapArgument& each) {
+    return each.tensor() == nullptr ||
+           (each.tensor()->defined() &&
+            broadcast_shapes(each.tensor()->shape(), leader->shape()) == leader->shape());
+  };
+  return leader != nullptr && has_channels_last(*leader) &&
+                 std::ranges::all_of(arguments, stretches_to_leader)
+             ? leader
+             : nullptr;
+}
+
+Tensor map_with_channels_last(const char* name, const FormulaTraits& formula,
+                              std::span<const MapArgument> arguments, const Into& out, int rank) {
+  std::array<Tensor, max_arguments> views;
+  std::vector own(arguments.begin(), arguments.end());
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    if (own[i].tensor() != nullptr && own[i].tensor()->rank() != 0)
+      own[i] = MapArgument(views[i] = channels_to_end(*own[i].tensor(), rank));
+  }
+  if (!out.tensor().defined()) return channels_to_front(map(name, formula, own, {}));
+  map(name, formula, own, into(channels_to_end(out.tensor())));
+  return out.tensor();
+}
+
 }  // namespace
 
 op::Constant constant_for(const Call& call, Scalar value, DType type) {
@@ -142,6 +174,8 @@ Tensor map(const char* name, const FormulaTraits& formula, std::span<const MapAr
   if (is_on_group(out) ||
       std::ranges::any_of(arguments, [](const auto& each) { return is_on_group(each.tensor()); }))
     return map_on_group(name, formula, arguments, out);
+  if (const Tensor* leader = leader_with_channels_last(arguments, out))
+    return map_with_channels_last(name, formula, arguments, out, leader->rank());
   if (is_tracing() && has_gradient_rule(formula.id))
     return traced_map(name, formula, arguments, out);
   std::array<const Tensor*, max_arguments> tensors{};

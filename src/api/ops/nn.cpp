@@ -1,4 +1,4 @@
-// Checks and sends the layers, losses and updates.
+// Checks and sends softmax, dropout and the update of SGD.
 #include <troupe/ops/copy.hpp>
 #include <troupe/ops/nn.hpp>
 #include <troupe/ops/views.hpp>
@@ -7,7 +7,6 @@
 #include "api/ops/group_rules.hpp"
 #include "api/ops/map.hpp"
 #include "api/ops/random.hpp"
-#include "api/send/model_watch.hpp"
 
 namespace troupe {
 
@@ -86,30 +85,6 @@ Dropout dropout_on_group(const Tensor& x, double p, Generator* generator, const 
   return {std::move(first), std::move(second)};
 }
 
-Shape checked_logits(const Call& call, const Tensor& logits, const Tensor& labels, double scale) {
-  const Shape rows = call.rows_of(logits);
-  call.require_indices(labels);
-  call.require_shape(labels, detail::axes_of(logits.shape(), 0, logits.rank() - 1), "the labels");
-  detail::constant_for(call, scale, logits.dtype());
-  return rows;
-}
-
-CrossEntropy tell_trainer(const Call& call, CrossEntropy results, const Tensor& labels,
-                          const CrossEntropyOptions& options) {
-  if (detail::ModelWatch* model = call.choices().model; model != nullptr && options.ignore)
-    model->ignoring_losses.push_back({results.loss, labels, *options.ignore});
-  return results;
-}
-
-// The forward pass has made the gradient already.
-void cross_entropy_backward(Backward& back) {
-  detail::refuse_second_derivative(back, 1, "the gradient that cross_entropy returned");
-  const std::optional<double> constant = back.constant();
-  if (constant) return back.give(0, *constant == 1 ? back.saved(0) : back.saved(0) * *constant);
-  const Tensor gradient = back.nearby(0);
-  mul(gradient, unsqueeze(cast(back.output_gradient(), gradient.dtype()), -1), back.into(0));
-}
-
 }  // namespace
 
 Tensor softmax(const Tensor& x, const Into& out) { return softmax_as("softmax", x, false, out); }
@@ -159,43 +134,6 @@ Tensor dropout_grad(const Tensor& output_gradient, const Tensor& mask, double p,
   call.require_shape(mask, output_gradient.shape(), "the mask");
   return detail::map<detail::kernels::formula::Mask>("dropout_grad", out, mask, output_gradient,
                                                      keep_scale(call, p));
-}
-
-CrossEntropy cross_entropy(const Tensor& logits, const Tensor& labels,
-                           const CrossEntropyOptions& options, const Into& loss,
-                           const Into& gradient) {
-  if (any_on_group(logits, labels, loss, gradient)) {
-    const Call call("cross_entropy", {&logits, &labels, if_defined(loss), if_defined(gradient)},
-                    or_on_group);
-    checked_logits(call, logits, labels, options.scale);
-    return tell_trainer(call, cross_entropy_on_group(call, logits, labels, options, loss, gradient),
-                        labels, options);
-  }
-  if (detail::is_tracing()) {
-    detail::TracedOp op("cross_entropy", {logits}, {loss.tensor(), gradient.tensor()});
-    const Tensor unscaled = op.is_traced() && options.scale != 1
-                                ? cross_entropy(logits, labels, {.ignore = options.ignore}).gradient
-                                : Tensor();
-    CrossEntropy results = cross_entropy(logits, labels, options, loss, gradient);
-    op.finish({results.loss, results.gradient}, {unscaled.defined() ? unscaled : results.gradient},
-              cross_entropy_backward);
-    return results;
-  }
-  const Call call("cross_entropy", {&logits, &labels}, {&loss, &gradient});
-  const Shape rows = checked_logits(call, logits, labels, options.scale);
-  const Output losses = call.output(call.result(loss, labels.shape(), detail::wide_type(logits)),
-                                    {rows[0]}, Form::contiguous);
-  const Output output_gradients = call.output(call.result(gradient, logits.shape(), logits.dtype()),
-                                              rows, Form::adjacent_columns);
-  if (rows[0] != 0) {
-    call.run(
-        detail::op::CrossEntropy{options.scale, options.ignore.value_or(0),
-                                 options.ignore.has_value()},
-        {losses.target, output_gradients.target, call.input(logits, rows, Form::adjacent_columns),
-         call.input(labels, {rows[0]}, Form::strided)},
-        /*index_limit=*/rows[1]);
-  }
-  return tell_trainer(call, {call.finish(losses), call.finish(output_gradients)}, labels, options);
 }
 
 void sgd_(const Tensor& weights, const Tensor& velocity, const Tensor& gradient, const Value& rate,

@@ -6,6 +6,7 @@
 #include <troupe/ops/copy.hpp>
 #include <troupe/ops/views.hpp>
 
+#include "api/ops/channel_order.hpp"
 #include "api/ops/group_rules.hpp"
 
 namespace troupe {
@@ -82,6 +83,7 @@ Tensor reshape(const Tensor& x, const Shape& shape) {
   const Shape target = filled_in(call, x, shape);
   if (is_on_group(x)) return reshape_on_group(call, x, target);
   const std::optional<Layout> layout = whole_layout(x).reshaped(target);
+  if (!layout && detail::is_reordered(x)) return reshape_or_copy(x, target);
   if (!layout) {
     call.reject("these strides allow no view as {}; use reshape(contiguous(x), ...)",
                 to_string(target));

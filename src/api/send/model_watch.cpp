@@ -9,12 +9,12 @@ ModelWatch::Scope::Scope(ModelWatch& watch)
     : watch_(watch), outer_(std::exchange(thread_choices().model, &watch)) {}
 
 ModelWatch::Scope::~Scope() {
-  watch_.ignoring_losses.clear();
+  watch_.uneven_losses.clear();
   thread_choices().model = outer_;
 }
 
 void ModelWatch::begin_call() {
-  ignoring_losses.clear();
+  uneven_losses.clear();
   earlier_draws_ = std::exchange(draws_, {});
 }
 

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <array>
+#include <functional>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -26,10 +28,13 @@ class ModelWatch {
     ModelWatch* outer_;
   };
 
-  /// A `cross_entropy` that ignores a label.
-  struct IgnoringLoss {
-    Tensor loss, labels;
-    std::int64_t ignored;
+  /// A `cross_entropy` whose rows do not all count alike: it ignores a label, or weighs them.
+  struct UnevenLoss {
+    Tensor loss;
+    std::optional<std::int64_t> ignored;
+    bool is_mean;
+    /// What their mean divides by.
+    std::function<Tensor()> count;
   };
 
   /// Before each call of the model.
@@ -41,7 +46,7 @@ class ModelWatch {
   void forget_draws();
 
   /// Since `begin_call`.
-  std::vector<IgnoringLoss> ignoring_losses;
+  std::vector<UnevenLoss> uneven_losses;
   /// What all processes must have alike in this step. It joins the signature of each collective.
   std::string terms;
 

@@ -97,6 +97,8 @@ struct Storage {
   mutable std::atomic<std::uint64_t> copied_from_trainer{0};
   /// See `offer_as_scratch`.
   mutable std::atomic<bool> is_scratch{false};
+  /// troupe has chosen the order of its axes. See api/ops/channel_order.hpp.
+  mutable std::atomic<bool> is_reordered{false};
 };
 
 struct TensorState {

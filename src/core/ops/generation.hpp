@@ -65,6 +65,8 @@ struct PagedAttention {
   bool has_runs = true;
   /// Only the first so many spans of runs can be parts.
   int split_runs = 0;
+  /// A token sees only so many keys. 0 stands for all.
+  int window = 0;
   Preparation preparation{};
 
   static Outputs outputs() { return {.count = 2, .read = true, .fresh = 1}; }

@@ -1,4 +1,4 @@
-// Cutting an attention into calls of cuDNN, and keeping their plans.
+// Keeping cuDNN's plans, and cutting an attention into calls.
 #include "device/cuda/cudnn.hpp"
 
 #include <bit>
@@ -31,9 +31,8 @@ CudnnProblem part_of(const CudnnProblem& whole, Index batch, Index batches, Inde
 
 }  // namespace
 
-bool CudnnAttention::suits(const op::AttentionMask& mask, bool plans_any_length,
-                           const op::ViewsOf<op::Attention>& forward,
-                           std::span<const View> views) const {
+bool Cudnn::suits(const op::AttentionMask& mask, bool plans_any_length,
+                  const op::ViewsOf<op::Attention>& forward, std::span<const View> views) const {
   return is_on_ &&
          suits_cudnn(mask, plans_any_length, forward.q.type, forward.q.layout.shape,
                      forward.k.layout.shape) &&
@@ -43,7 +42,7 @@ bool CudnnAttention::suits(const op::AttentionMask& mask, bool plans_any_length,
          });
 }
 
-std::shared_ptr<const CudnnPlan> CudnnAttention::plan_for(const CudnnProblem& problem) {
+std::shared_ptr<const CudnnPlan> Cudnn::plan_for(const CudnnProblem& problem) {
   std::vector<Index> key{std::bit_cast<Index>(problem.scale), problem.causal ? 1 : 0,
                          static_cast<Index>(problem.views[0].type)};
   for (const View& view : problem.views) {
@@ -55,8 +54,8 @@ std::shared_ptr<const CudnnPlan> CudnnAttention::plan_for(const CudnnProblem& pr
   return plans_.insert(std::move(key), CudnnPlan::make(handle_, problem));
 }
 
-bool CudnnAttention::try_run(CudaQueue& queue, const CudnnProblem& whole, const CudnnCalls& share,
-                             const View* lent) {
+bool Cudnn::try_run(CudaQueue& queue, const CudnnProblem& whole, const CudnnCalls& share,
+                    const View* lent) {
   const LibraryCall in_cudnn;
   std::vector<std::pair<CudnnProblem, std::shared_ptr<const CudnnPlan>>> calls;
   std::size_t workspace = 0;
@@ -87,16 +86,16 @@ bool CudnnAttention::try_run(CudaQueue& queue, const CudnnProblem& whole, const 
   return true;
 }
 
-bool CudnnAttention::try_forward(CudaQueue& queue, const op::Attention& attention,
-                                 std::span<const View> views) {
+bool Cudnn::try_forward(CudaQueue& queue, const op::Attention& attention,
+                        std::span<const View> views) {
   const auto own = named(attention, views);
   return suits(attention.mask, attention.plans_any_length, own, views) &&
          try_run(queue, {attention.scale, attention.mask.causal, {views.begin(), views.end()}},
                  {own.q.size(0), own.k.size(2)}, nullptr);
 }
 
-bool CudnnAttention::try_backward(CudaQueue& queue, const op::AttentionGrad& grad,
-                                  std::span<const View> views, const View* workspace) {
+bool Cudnn::try_backward(CudaQueue& queue, const op::AttentionGrad& grad,
+                         std::span<const View> views, const View* workspace) {
   const auto own = named(grad, views).forward;
   if (!suits(grad.mask, grad.plans_any_length, own, views)) return false;
   const std::optional<CudnnCalls> share =
@@ -105,6 +104,51 @@ bool CudnnAttention::try_backward(CudaQueue& queue, const op::AttentionGrad& gra
                      queue.sm_count());
   return share && try_run(queue, {grad.scale, grad.mask.causal, {views.begin(), views.end()}},
                           *share, workspace);
+}
+
+std::shared_ptr<const CudnnPlan> Cudnn::plan_for(const op::Convolve& convolve,
+                                                 std::span<const View> views) {
+  // An attention's key has another length.
+  std::vector<Index> key{convolve.result, convolve.tf32 ? 1 : 0, static_cast<Index>(views[0].type)};
+  for (const auto& [stride, padding, dilation] : convolve.slides)
+    key.insert(key.end(), {stride, padding, dilation});
+  for (const View& view : views)
+    key.insert(key.end(), view.layout.shape.begin(), view.layout.shape.end());
+  if (const auto* known = plans_.find(key)) return *known;
+  const SynchronizingCall may_wait;
+  return plans_.insert(std::move(key), CudnnPlan::make(handle_, convolve, views));
+}
+
+// A plan takes its tensors to start on 16 bytes. Any that does not goes through scratch space, so
+// the bits do not depend on addresses.
+bool Cudnn::try_convolve(CudaQueue& queue, const op::Convolve& convolve,
+                         std::span<const View> views) {
+  if (!is_on_) return false;
+  const LibraryCall in_cudnn;
+  const std::shared_ptr<const CudnnPlan> plan = plan_for(convolve, views);
+  if (!plan) return false;
+  const auto rounded = [](std::size_t bytes) { return (bytes + 255) / 256 * 256; };
+  const auto bytes_of = [](const View& view) { return view.layout.count() * size_of(view.type); };
+  std::array<std::optional<std::size_t>, 3> offsets;
+  std::size_t bytes = rounded(plan->workspace_bytes() + 1);
+  for (std::size_t i = 0; i < offsets.size(); ++i) {
+    if (reinterpret_cast<std::uintptr_t>(views[i].data) % kernels::pack_bytes != 0 ||
+        views[i].memory != Memory::device)
+      offsets[i] = std::exchange(bytes, bytes + rounded(bytes_of(views[i])));
+  }
+  std::byte* space = queue.scratch(bytes);
+  const auto copy = [&](const View& to, const View& from) {
+    if (to.data != from.data) launch_map(queue, kernels::plan_copy(std::array{to, from}));
+  };
+  std::array own{views[0], views[1], views[2]};
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    if (const std::optional<std::size_t> offset = offsets[i]) own[i].data = space + *offset;
+    if (i != 0) copy(own[i], views[i]);
+  }
+  plan->run(handle_, queue.stream(), own, space);
+  queue.keep_for_work(plan);
+  copy(views[0], own[0]);
+  return true;
 }
 
 }  // namespace troupe::detail

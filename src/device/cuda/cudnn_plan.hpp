@@ -1,4 +1,4 @@
-// One shape of attention, as cuDNN has planned it.
+// One shape of attention or convolution, as cuDNN has planned it.
 #pragma once
 
 #include <memory>
@@ -29,6 +29,8 @@ class CudnnPlan {
  public:
   /// Null if cuDNN has no kernel for it that repeats exactly.
   static std::shared_ptr<const CudnnPlan> make(CudnnHandle& handle, const CudnnProblem& problem);
+  static std::shared_ptr<const CudnnPlan> make(CudnnHandle& handle, const op::Convolve& convolve,
+                                               std::span<const View> views);
 
   CudnnPlan() = default;
   CudnnPlan(const CudnnPlan&) = delete;

@@ -223,7 +223,7 @@ class CudaDevice final : public Device {
   bool tensor_cores_ = false;
   Owned<cudaMemPool_t, cudaMemPoolDestroy> pool_;
   Blas blas_;
-  CudnnAttention cudnn_;
+  Cudnn cudnn_;
   ScratchUse scratch_use_;
   CompiledKernels compiled_;
 };

@@ -85,17 +85,23 @@ struct CudaDispatch {
 
   void operator()(const op::Attention& attention) const {
     if (cudnn.try_forward(queue, attention, views)) return;
-    if (!has_tensor_cores || !try_attention(queue, attention, views, options.flag))
+    if (!has_tensor_cores || attention.mask.changes.any() ||
+        !try_attention(queue, attention, views, options.flag))
       (*this)(kernels::PortableOp(attention));
   }
   void operator()(const op::AttentionGrad& grad) const {
     if (cudnn.try_backward(queue, grad, views, options.workspace)) return;
-    if (!has_tensor_cores || !try_attention_grad(queue, grad, views, options.flag))
+    if (!has_tensor_cores || grad.mask.changes.any() ||
+        !try_attention_grad(queue, grad, views, options.flag))
       (*this)(kernels::PortableOp(grad));
   }
 
+  void operator()(const op::Convolve& convolve) const {
+    if (!cudnn.try_convolve(queue, convolve, views)) (*this)(kernels::PortableOp(convolve));
+  }
+
   void operator()(const op::PagedAttention& attention) const {
-    if (!has_tensor_cores || !try_paged_attention(queue, attention, views))
+    if (!has_tensor_cores || attention.window != 0 || !try_paged_attention(queue, attention, views))
       (*this)(kernels::PortableOp(attention));
   }
 
@@ -122,7 +128,7 @@ struct CudaDispatch {
   std::span<const View> views;
   const RunOptions& options;
   Blas& blas;
-  CudnnAttention& cudnn;
+  Cudnn& cudnn;
   bool has_tensor_cores;
 };
 

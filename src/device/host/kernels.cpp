@@ -106,6 +106,9 @@ void run_on_host(const Op& op, std::span<const View> views, Flag* flag) {
         } else if constexpr (std::is_same_v<Kind, op::TopK>) {
           top_k_on_host(kernels::TopKRows(views));
         } else {
+          if constexpr (std::is_same_v<Kind, op::Convolve>) {
+            if (try_convolve_on_host(kind, views)) return;
+          }
           Host host;
           kernels::run(host, kind, views, flag);
         }

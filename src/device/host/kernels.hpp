@@ -2,6 +2,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "core/region.hpp"
 #include "kernels/map_plan.hpp"
@@ -30,5 +31,10 @@ void region_on_host(const op::Region& region, std::span<const View> places,
                     const Generator& generator);
 void reduce_on_host(const op::Reduce& reduce, std::span<const View> views);
 void matmul_on_host(const op::Matmul& matmul, std::span<const View> views);
+/// False where the portable kernel is faster.
+bool try_convolve_on_host(const op::Convolve& convolve, std::span<const View> views);
+
+/// The view itself, or if it has a half type, a copy in f32 that lives in `storage`.
+View widened(const View& view, std::vector<float>& storage, bool with_values = true);
 
 }  // namespace troupe::detail

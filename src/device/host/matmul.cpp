@@ -41,8 +41,9 @@ void copy(const View& to, const View& from) {
   map_on_host(kernels::plan_copy(std::array{to, from}));
 }
 
-// The view itself, or if it has a half type, a copy in f32 that lives in `storage`.
-View widened(const View& view, std::vector<float>& storage, bool with_values = true) {
+}  // namespace
+
+View widened(const View& view, std::vector<float>& storage, bool with_values) {
   if (size_of(view.type) > 2) return view;
   storage.resize(view.layout.count());
   const View wide{.data = reinterpret_cast<std::byte*>(storage.data()),
@@ -51,8 +52,6 @@ View widened(const View& view, std::vector<float>& storage, bool with_values = t
   if (with_values) copy(wide, view);
   return wide;
 }
-
-}  // namespace
 
 #ifdef OPENBLAS_VERSION
 SerialBlas::SerialBlas() {

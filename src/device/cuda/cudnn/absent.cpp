@@ -10,4 +10,10 @@ std::shared_ptr<const CudnnPlan> CudnnPlan::make(CudnnHandle& /*handle*/,
   return nullptr;
 }
 
+std::shared_ptr<const CudnnPlan> CudnnPlan::make(CudnnHandle& /*handle*/,
+                                                 const op::Convolve& /*convolve*/,
+                                                 std::span<const View> /*views*/) {
+  return nullptr;
+}
+
 }  // namespace troupe::detail

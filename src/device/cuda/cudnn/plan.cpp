@@ -16,14 +16,42 @@ void check_cudnn(cudnnStatus_t status) {
 
 cudnnHandle_t raw(const CudnnHandle& handle) { return static_cast<cudnnHandle_t>(handle.get()); }
 
-class FrontendPlan final : public CudnnPlan {
+/// A graph whose tensors have the numbers of an op's views, from 1 on.
+class FrontendPlan : public CudnnPlan {
  public:
-  explicit FrontendPlan(const CudnnProblem& problem) {
+  explicit FrontendPlan(DType type) {
+    using Type = frontend::DataType_t;
+    const Type wide = type == DType::f64 ? Type::DOUBLE : Type::FLOAT;
     graph_
-        .set_io_data_type(problem.views[0].type == DType::f16 ? frontend::DataType_t::HALF
-                                                              : frontend::DataType_t::BFLOAT16)
-        .set_intermediate_data_type(frontend::DataType_t::FLOAT)
-        .set_compute_data_type(frontend::DataType_t::FLOAT);
+        .set_io_data_type(type == DType::f16    ? Type::HALF
+                          : type == DType::bf16 ? Type::BFLOAT16
+                                                : wide)
+        .set_intermediate_data_type(wide)
+        .set_compute_data_type(wide);
+  }
+
+  std::size_t workspace_bytes() const override { return graph_.get_workspace_size(); }
+
+  void run(const CudnnHandle& handle, cudaStream_t stream, std::span<const View> views,
+           std::byte* workspace) const override {
+    const SynchronizingCall first_launch(!std::exchange(has_run_, true));
+    std::unordered_map<std::int64_t, void*> addresses;
+    for (const View& view : views) addresses.emplace(std::ssize(addresses) + 1, view.data);
+    check_cudnn(cudnnSetStream(raw(handle), stream));
+    auto status = graph_.execute(raw(handle), addresses, workspace);
+    if (status.is_bad()) throw Error(ErrorCode::device, "cuDNN: " + status.get_message());
+  }
+
+ protected:
+  frontend::graph::Graph graph_;
+
+ private:
+  mutable bool has_run_ = false;
+};
+
+class AttentionPlan final : public FrontendPlan {
+ public:
+  explicit AttentionPlan(const CudnnProblem& problem) : FrontendPlan(problem.views[0].type) {
     const std::vector<View>& views = problem.views;
     const auto input = [&](std::size_t i) { return described(graph_.tensor({}), views, i); };
     const auto set_outputs = [&](const auto& outputs) {
@@ -44,18 +72,6 @@ class FrontendPlan final : public CudnnPlan {
 
   bool build(cudnnHandle_t handle) {
     return graph_.build(handle, {frontend::HeurMode_t::A}).is_good();
-  }
-
-  std::size_t workspace_bytes() const override { return graph_.get_workspace_size(); }
-
-  void run(const CudnnHandle& handle, cudaStream_t stream, std::span<const View> views,
-           std::byte* workspace) const override {
-    const SynchronizingCall first_launch(!std::exchange(has_run_, true));
-    std::unordered_map<std::int64_t, void*> addresses;
-    for (const View& view : views) addresses.emplace(std::ssize(addresses) + 1, view.data);
-    check_cudnn(cudnnSetStream(raw(handle), stream));
-    auto status = graph_.execute(raw(handle), addresses, workspace);
-    if (status.is_bad()) throw Error(ErrorCode::device, "cuDNN: " + status.get_message());
   }
 
  private:
@@ -87,23 +103,87 @@ class FrontendPlan final : public CudnnPlan {
                                           : frontend::DiagonalAlignment_t::BOTTOM_RIGHT)
         .set_diagonal_band_right_bound(0);
   }
-
-  frontend::graph::Graph graph_;
-  mutable bool has_run_ = false;
 };
+
+class ConvolutionPlan final : public FrontendPlan {
+ public:
+  ConvolutionPlan(const op::Convolve& convolve, std::span<const View> views)
+      : FrontendPlan(views[0].type), is_full_f32_(views[0].type == DType::f32 && !convolve.tf32) {
+    namespace graph = frontend::graph;
+    const GraphTensor a = described(graph_.tensor({}), views, 1),
+                      b = described(graph_.tensor({}), views, 2);
+    const GraphTensor result =
+        convolve.result == op::Convolve::response
+            ? graph_.conv_fprop(a, b, sliding<graph::Conv_fprop_attributes>(convolve))
+        : convolve.result == op::Convolve::image
+            ? graph_.conv_dgrad(b, a, sliding<graph::Conv_dgrad_attributes>(convolve))
+            : graph_.conv_wgrad(b, a, sliding<graph::Conv_wgrad_attributes>(convolve));
+    described(result, views, 0)->set_output(true);
+  }
+
+  /// Takes the first kernel of the heuristics' list that is as exact as a product, and repeats.
+  bool build(cudnnHandle_t handle) {
+    using Note = frontend::NumericalNote_t;
+    if (graph_.validate().is_bad() || graph_.build_operation_graph(handle).is_bad() ||
+        graph_.create_execution_plans({frontend::HeurMode_t::A, frontend::HeurMode_t::FALLBACK})
+            .is_bad())
+      return false;
+    std::vector unwanted{Note::NONDETERMINISTIC, Note::DOWN_CONVERT_INPUTS,
+                         Note::REDUCED_PRECISION_REDUCTION, Note::FFT, Note::WINOGRAD};
+    if (is_full_f32_) unwanted.push_back(Note::TENSOR_CORE);
+    graph_.deselect_numeric_notes(unwanted)
+        .deselect_behavior_notes({frontend::BehaviorNote_t::RUNTIME_COMPILATION})
+        .deselect_workspace_greater_than(most_workspace);
+    return graph_.check_support().is_good() && graph_.build_plans().is_good();
+  }
+
+ private:
+  static constexpr std::int64_t most_workspace = std::int64_t{256} << 20;
+
+  // cuDNN lists the channels second, wherever they lie. It finds the groups from their numbers.
+  static GraphTensor described(GraphTensor tensor, std::span<const View> views,
+                               std::size_t number) {
+    const Layout dense = Layout::row_major(views[number].layout.shape);
+    tensor->set_uid(static_cast<std::int64_t>(number) + 1)
+        .set_dim({dense.shape[0], dense.shape[3], dense.shape[1], dense.shape[2]})
+        .set_stride({dense.strides[0], dense.strides[3], dense.strides[1], dense.strides[2]});
+    return tensor;
+  }
+
+  template <class Attributes>
+  static Attributes sliding(const op::Convolve& convolve) {
+    const auto& [down, across] = convolve.slides;
+    return Attributes()
+        .set_padding({down.padding, across.padding})
+        .set_stride({down.stride, across.stride})
+        .set_dilation({down.dilation, across.dilation});
+  }
+
+  bool is_full_f32_;
+};
+
+template <class Plan, class... Arguments>
+std::shared_ptr<const CudnnPlan> built(CudnnHandle& handle, const Arguments&... arguments) {
+  if (!handle) {
+    cudnnHandle_t made = nullptr;
+    check_cudnn(cudnnCreate(&made));
+    handle.reset(made, cudnnDestroy);
+  }
+  const auto plan = std::make_shared<Plan>(arguments...);
+  return plan->build(raw(handle)) ? plan : nullptr;
+}
 
 }  // namespace
 
 std::size_t cudnn_version() { return cudnnGetVersion(); }
 
 std::shared_ptr<const CudnnPlan> CudnnPlan::make(CudnnHandle& handle, const CudnnProblem& problem) {
-  if (!handle) {
-    cudnnHandle_t made = nullptr;
-    check_cudnn(cudnnCreate(&made));
-    handle.reset(made, cudnnDestroy);
-  }
-  const auto plan = std::make_shared<FrontendPlan>(problem);
-  return plan->build(raw(handle)) ? plan : nullptr;
+  return built<AttentionPlan>(handle, problem);
+}
+
+std::shared_ptr<const CudnnPlan> CudnnPlan::make(CudnnHandle& handle, const op::Convolve& convolve,
+                                                 std::span<const View> views) {
+  return built<ConvolutionPlan>(handle, convolve, views);
 }
 
 }  // namespace troupe::detail
