@@ -44,11 +44,17 @@ void read_sizes(SettingsFile& config, const std::string& kind, Llama& model) {
   model.heads = size("num_attention_heads");
   model.hidden = size("intermediate_size");
   model.vocabulary = size("vocab_size");
-  model.key_heads = config.integer("num_key_value_heads", 1).value_or(model.heads);
+  model.key_heads =
+      config.integer("num_key_value_heads", 1)
+          .value_or(kind == "mistral" && !config.json().contains("num_key_value_heads")
+                        ? 8
+                        : model.heads);
   model.head_size =
       config.integer("head_dim", 1).value_or(kind == "qwen3" ? 128 : model.width / model.heads);
-  model.max_length =
-      config.integer("max_position_embeddings", 2).value_or(kind == "llama" ? 2048 : 32'768);
+  model.max_length = config.integer("max_position_embeddings", 2)
+                         .value_or(kind == "llama"     ? 2048
+                                   : kind == "mistral" ? 131'072
+                                                       : 32'768);
   if (model.heads % model.key_heads != 0)
     config.fail("num_attention_heads must be a multiple of num_key_value_heads");
   if (model.head_size == 0 || model.head_size % 2 != 0)
@@ -60,9 +66,9 @@ void read_sizes(SettingsFile& config, const std::string& kind, Llama& model) {
 
 Llama read_llama(SettingsFile& config) {
   const std::string kind = config.needed(config.text("model_type"), "model_type");
-  if (kind != "llama" && kind != "qwen2" && kind != "qwen3")
-    config.fail(
-        fmt::format("model_type is \"{}\"; LanguageModel has llama, qwen2 and qwen3", kind));
+  if (kind != "llama" && kind != "mistral" && kind != "qwen2" && kind != "qwen3")
+    config.fail(fmt::format(
+        "model_type is \"{}\"; LanguageModel has llama, mistral, qwen2 and qwen3", kind));
   for (const std::string& name : config.texts("architectures")) {
     if (!name.ends_with("ForCausalLM")) config.refuse("architectures");
   }
@@ -72,7 +78,8 @@ Llama read_llama(SettingsFile& config) {
   model.epsilon = config.number("rms_norm_eps", 0, 1).value_or(1e-6);
   model.is_tied = config.flag("tie_word_embeddings").value_or(false);
   model.norms_heads = kind == "qwen3";
-  model.output_bias = kind != "qwen2" && config.flag("attention_bias").value_or(false);
+  model.output_bias =
+      (kind == "llama" || kind == "qwen3") && config.flag("attention_bias").value_or(false);
   model.qkv_bias = kind == "qwen2" || model.output_bias;
   model.mlp_bias = kind == "llama" && config.flag("mlp_bias").value_or(false);
   model.padding = config.integer("pad_token_id", -1);
@@ -80,11 +87,15 @@ Llama read_llama(SettingsFile& config) {
   config.allow_only("is_causal", true);
   if (config.text("hidden_act") != "swish") config.allow_only("hidden_act", "silu");
 
-  // Qwen's window counts only with use_sliding_window, which is refused.
-  if (kind != "llama") config.pass_over({"sliding_window", "max_window_layers"});
+  // A null stands for no window. Qwen's counts only with use_sliding_window, which is refused.
+  if (kind == "mistral")
+    model.window =
+        config.json().contains("sliding_window") ? config.integer("sliding_window", 1) : 4096;
+  if (kind.starts_with("qwen")) config.pass_over({"sliding_window", "max_window_layers"});
   config.allow_only("use_sliding_window", false);
   for (const std::string& each : config.texts("layer_types")) {
-    if (each != "full_attention") config.refuse("layer_types");
+    if (each != (model.window ? "sliding_attention" : "full_attention"))
+      config.refuse("layer_types");
   }
   if (kind == "qwen2") config.allow_only("attention_bias", true);
   config.allow_only("chunk_size_feed_forward", 0);

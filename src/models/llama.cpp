@@ -112,7 +112,8 @@ Tensor Llama::block(const Weights& weights, std::int64_t layer, Tensor x,
   }
   for (Tensor* each : {&q, &k})
     *each = rotary(*each, positions, {.base = rotary_base, .frequencies = frequencies});
-  y = reshape(context.attend(layer, q, k, v), {x.size(0), x.size(1), heads * head_size});
+  y = reshape(context.attend(layer, q, k, v, {}, window),
+              {x.size(0), x.size(1), heads * head_size});
   x = x + dense("self_attn.o_proj", y, output_bias);
 
   y = normalised("post_attention_layernorm", x);

@@ -38,6 +38,8 @@ struct Llama {
   std::int64_t vocabulary = 0, max_length = 0;
   /// As in transformers, looking this id up gives its row no gradient.
   std::optional<std::int64_t> padding{};
+  /// How many keys a token sees.
+  std::optional<std::int64_t> window{};
   double epsilon = 0, rotary_base = 0;
   RotaryScaling scaling{};
   bool is_tied = false, norms_heads = false;

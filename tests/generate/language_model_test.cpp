@@ -12,7 +12,7 @@ TROUPE_BACKEND_SUITE(LanguageModels);
 TEST(ModelFolders, ASettingThatIsNotImplementedOrMakesNoSenseIsNamed) {
   const SmallLlama llama;
   for (const auto& [key, value] : std::vector<std::pair<std::string, std::string>>{
-           {"model_type", R"("mistral")"},
+           {"model_type", R"("gemma")"},
            {"architectures", R"(["LlamaForSequenceClassification"])"},
            {"hidden_act", R"("gelu")"},
            {"rope_scaling", R"({"rope_type": "yarn", "factor": 4})"},

@@ -27,6 +27,7 @@ KINDS = {
         "llama",
         {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True},
     ),
+    "mistral": ("mistral", {"sliding_window": 9, "head_dim": 16}),
     "qwen2": ("qwen2", {"num_key_value_heads": 1, "pad_token_id": 47}),
     "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
 }
