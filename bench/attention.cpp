@@ -18,27 +18,38 @@ struct Case {
   std::int64_t key_tokens, key_heads;
   bool causal;
   std::vector<int> starts{};
+  /// A bias is the same for all of the batch, and a mask for all heads.
+  enum class Change : std::uint8_t { none, bias, mask, window };
+  Change change = Change::none;
+  static constexpr int window = 512;
 
   bool is_one_query() const { return shape[1] == 1; }
   bool is_long() const { return shape[1] > 8192; }
   bool has_raw_peer() const {
-    return type != DType::f32 && !is_one_query() && !is_long() && !name.starts_with("own");
+    return type != DType::f32 && !is_one_query() && !is_long() && !name.starts_with("own") &&
+           change == Change::none;
   }
   int repeats() const { return is_long() ? 1 : 10; }
 
-  /// q, k, v and the error.
+  /// q, k, v, the output gradient, and any bias or mask.
   std::vector<bench::Input> inputs() const {
     const auto heads = [&](std::int64_t tokens, std::int64_t count) {
       return bench::Input{starts.empty() ? Shape{shape[0], tokens, count, shape[3]}
                                          : Shape{starts.back(), count, shape[3]}};
     };
-    return {heads(shape[1], shape[2]), heads(key_tokens, key_heads), heads(key_tokens, key_heads),
-            heads(shape[1], shape[2])};
+    std::vector all{heads(shape[1], shape[2]), heads(key_tokens, key_heads),
+                    heads(key_tokens, key_heads), heads(shape[1], shape[2])};
+    if (change == Change::bias) all.push_back({{1, shape[2], shape[1], key_tokens}});
+    if (change == Change::mask)
+      all.push_back(
+          {.shape = {shape[0], 1, shape[1], key_tokens}, .values = bench::Input::Values::mask});
+    return all;
   }
 
   std::string fields() const {
-    std::string text =
-        std::string(R"("causal": )") + (causal ? "true" : "false") + R"(, "starts": [)";
+    std::string text = std::string(R"("causal": )") + (causal ? "true" : "false") +
+                       R"(, "window": )" + std::to_string(change == Change::window ? window : 0) +
+                       R"(, "starts": [)";
     for (const int start : starts) text += (start == 0 ? "" : ", ") + std::to_string(start);
     return text + "], ";
   }
@@ -102,6 +113,9 @@ void measure_case(const Worker& worker, const bench::InputMaker& maker, const Ca
   const Tensors x = maker.make(each.inputs(), each.type);
   AttentionOptions options{.causal = each.causal};
   if (!each.starts.empty()) options.starts = worker.upload(each.starts, {std::ssize(each.starts)});
+  if (each.change == Case::Change::bias) options.bias = x[4];
+  if (each.change == Case::Change::mask) options.mask = x[4];
+  if (each.change == Case::Change::window) options.window = Case::window;
   const Attended forward = attention_with_log_sums(x[0], x[1], x[2], options);
   Tensors results{forward.y};
   const auto time = [&](const char* pass, const std::function<void()>& send) {
@@ -167,6 +181,17 @@ void measure() {
       {"grouped", DType::bf16, {4, 2048, 32, 128}, 2048, 8, true},
       {"grouped 4,096", DType::bf16, {2, 4096, 32, 128}, 4096, 8, true},
       {"gpt2 at batch 32", DType::bf16, {32, 1024, 12, 64}, 1024, 12, true},
+      {"512 with a bias", DType::bf16, {16, 512, 12, 64}, 512, 12, false, {}, Case::Change::bias},
+      {"512 with a mask", DType::bf16, {16, 512, 12, 64}, 512, 12, false, {}, Case::Change::mask},
+      {"8,192", DType::bf16, {1, 8192, 32, 128}, 8192, 8, true},
+      {"8,192 with a window",
+       DType::bf16,
+       {1, 8192, 32, 128},
+       8192,
+       8,
+       true,
+       {},
+       Case::Change::window},
       {"f32", DType::f32, {8, 1024, 12, 64}, 1024, 12, true},
       {"f32 grouped", DType::f32, {1, 2048, 32, 128}, 2048, 8, true},
       {"32,768", DType::bf16, {1, 32'768, 12, 64}, 32'768, 12, true},

@@ -35,6 +35,8 @@ class CaseList {
     add_indexing();
     add_random();
     add_products();
+    add_convolutions();
+    add_image_ops();
   }
 
   std::vector<OpCase> cases;
@@ -296,6 +298,50 @@ class CaseList {
     put(BINARY(matmul), {{{big(384), 256, 64}}, {{big(384), 64, 256}, Form::transposed}});
     const Input heads{{big(128), 256, 3, 64}};
     put(OP("einsum", einsum("bqhd,bkhd->bhqk", x)), {heads, heads});
+  }
+
+  // The small ones are for the host, which takes long over images.
+  std::int64_t side(std::int64_t size) const { return smaller_ > 1 ? 7 : size; }
+
+  void add_convolutions() {
+    const Named plain = OP("conv2d", conv2d(x[0], x[1], {}, n, x[1].size(2) / 2));
+    for (const auto& [inputs, outputs, size, kernel, stride] : {std::array{3, 64, 224, 7, 2},
+                                                                {64, 64, 56, 3, 1},
+                                                                {256, 64, 56, 1, 1},
+                                                                {256, 256, 27, 3, 2}}) {
+      put(plain, {{{big(64), inputs, side(size), side(size)}}, {{outputs, inputs, kernel, kernel}}},
+          stride, " by " + std::to_string(outputs));
+    }
+    const Input images{{big(64), 96, side(56), side(56)}}, signals{{big(16), 384, side(3000)}};
+    put(OP("conv2d depthwise", conv2d(x[0], x[1], {}, 1, 1, 1, 96)), {images, {{96, 1, 3, 3}}});
+    put(OP("conv_transpose2d", conv_transpose2d(x[0], x[1], {}, 2, 1)), {images, {{96, 32, 4, 4}}});
+    put(OP("conv1d", conv1d(x[0], x[1], x[2], 2, 1)), {signals, {{384, 384, 3}}, {{384}}});
+    put(OP("conv_transpose1d", conv_transpose1d(x[0], x[1], {}, 2)), {signals, {{384, 64, 4}}});
+  }
+
+  void add_image_ops() {
+    const Input signals{{big(64), 256, side(3001)}};
+    for (const Named& op :
+         {OP("max_pool1d", max_pool1d(x[0], 2)), OP("avg_pool1d", avg_pool1d(x[0], 3, 2, 1)),
+          OP("adaptive_avg_pool1d", adaptive_avg_pool1d(x[0], 100)),
+          OP("adaptive_max_pool1d", adaptive_max_pool1d(x[0], 100))})
+      put(op, {signals});
+    for (const auto& [channels, size] : {std::pair{64, 112}, {100, 27}}) {
+      const Input images{{big(64), channels, side(size), side(size)}},
+          vector{{channels}, Form::dense, Values::positive};
+      for (const Named& op :
+           {OP("max_pool2d", max_pool2d(x[0], 3, 2, 1)), OP("avg_pool2d", avg_pool2d(x[0], 2)),
+            OP("adaptive_avg_pool2d", adaptive_avg_pool2d(x[0], 1)),
+            OP("adaptive_max_pool2d", adaptive_max_pool2d(x[0], 7)),
+            OP("interpolate", interpolate(x[0], {.scale_factor = {2}})),
+            OP("interpolate bilinear",
+               interpolate(x[0], {.scale_factor = {1.5}, .mode = Interpolation::linear}))})
+        put(op, {images});
+      put(OP("batch_norm", batch_norm(x[0], x[1], x[2], x[1], x[2])), {images, vector, vector});
+      put(OP("batch_norm in training", batch_norm(x[0], {}, {}, x[1], x[2], true)),
+          {images, vector, vector});
+      put(OP("group_norm", group_norm(x[0], 4, x[1], x[2])), {images, vector, vector});
+    }
   }
 
   std::int64_t smaller_;

@@ -21,6 +21,7 @@ ON_GPU = [
     "small_ops",
     "train",
     "gpt",
+    "resnet",
     "spelled",
     "python",
     "calling",
@@ -38,7 +39,7 @@ ON_GPU = [
 ANYWHERE = ["idle", "soak", "scaling", "checkpoints", "memory", "groups"]
 WITH_TORCH = ["small_ops", "train", "python", "kernels"]
 # These have peers of their own, which can read what the C++ program has printed.
-WITH_OWN_PEER = ["gpt", "ops", "attention", "encoder", "generation"]
+WITH_OWN_PEER = ["gpt", "resnet", "ops", "attention", "encoder", "generation"]
 Row = dict[str, Any]
 
 

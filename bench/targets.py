@@ -29,6 +29,11 @@ RECORDED_MODELS = {
     **{f"{name} first step": 0.2 for name in LARGE_MODELS},
     "tiny": 0.6,
     "llama": 1,
+    "resnet50": 0.95,
+    "resnet50 memory": 1.1,
+    "resnet50 first step": 0.25,
+    "resnet50 serving 1": 0.9,
+    "resnet50 serving 64": 0.9,
 }
 
 
@@ -77,9 +82,11 @@ def op_targets(results: Results, workload: str) -> Iterator[Target]:
 def attention_targets(workload: str) -> Iterator[Target]:
     yield between(workload, "troupe", "cudnn", at_most=1.05)
     is_own = "f32" in workload or "32,768" in workload
-    yield between(
-        workload, "troupe", "torch", at_most=1 if "one query" in workload else 2 if is_own else None
-    )
+    most = 1 if "one query" in workload else 2 if is_own else 1.25 if " with " in workload else None
+    yield between(workload, "troupe", "torch", at_most=most)
+    if "8,192 with a window" in workload:
+        whole = workload.replace(" with a window", "")
+        yield Target((workload, "troupe"), (whole, "troupe"), at_most=0.25)
 
 
 def targets(results: Results) -> Iterator[Target]:

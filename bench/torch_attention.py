@@ -23,11 +23,16 @@ class Attention:
         self.has_grads = len(case["samples"]) > 1
         self.inputs = [each.requires_grad_(self.has_grads) for each in x[:3]]
         self.error = x[3]
+        self.mask = x[4] if len(x) > 4 else None
+        self.window = case["window"]
 
     def forward(self) -> torch.Tensor:
         q, k, v = self.inputs
+        flash = torch.ops.aten._flash_attention_forward
+        if self.window:
+            sides = {"window_size_left": self.window - 1, "window_size_right": 0}
+            return flash(q, k, v, None, None, q.shape[1], k.shape[1], 0.0, True, False, **sides)[0]
         if len(self.starts) > 0:
-            flash = torch.ops.aten._flash_attention_forward
             return flash(q, k, v, self.starts, self.starts, 128, 128, 0.0, self.causal, False)[0]
         group = q.shape[2] // k.shape[2]
         if q.dtype == torch.float32 and group > 1:
@@ -35,6 +40,7 @@ class Attention:
             k, v = (each.repeat_interleave(group, 2) for each in (k, v))
         return torch.nn.functional.scaled_dot_product_attention(
             *(each.transpose(1, 2) for each in (q, k, v)),
+            attn_mask=self.mask,
             is_causal=self.causal,
             enable_gqa=k.shape[2] < q.shape[2],
         ).transpose(1, 2)

@@ -83,6 +83,23 @@ PLAIN: dict[str, Callable[..., Any]] = (
         "scatter_rows_": lambda table, indices, rows: table.index_copy_(0, indices, rows),
         "one_hot": lambda out, labels: out.zero_().scatter_(1, labels[:, None], 1),
         "linear": functional.linear,
+        "conv2d depthwise": lambda x, w: functional.conv2d(x, w, padding=1, groups=96),
+        "conv_transpose2d": lambda x, w: functional.conv_transpose2d(x, w, None, 2, 1),
+        "conv1d": lambda x, w, bias: functional.conv1d(x, w, bias, 2, 1),
+        "conv_transpose1d": lambda x, w: functional.conv_transpose1d(x, w, None, 2),
+        "max_pool1d": lambda x: functional.max_pool1d(x, 2),
+        "avg_pool1d": lambda x: functional.avg_pool1d(x, 3, 2, 1),
+        "adaptive_avg_pool1d": lambda x: functional.adaptive_avg_pool1d(x, 100),
+        "adaptive_max_pool1d": lambda x: functional.adaptive_max_pool1d(x, 100),
+        "max_pool2d": lambda x: functional.max_pool2d(x, 3, 2, 1),
+        "avg_pool2d": lambda x: functional.avg_pool2d(x, 2),
+        "adaptive_avg_pool2d": lambda x: functional.adaptive_avg_pool2d(x, 1),
+        "adaptive_max_pool2d": lambda x: functional.adaptive_max_pool2d(x, 7),
+        "interpolate": lambda x: functional.interpolate(x, scale_factor=2),
+        "interpolate bilinear": lambda x: functional.interpolate(x, None, 1.5, "bilinear"),
+        "batch_norm": lambda x, a, b: functional.batch_norm(x, a, b, a, b),
+        "batch_norm in training": lambda x, a, b: functional.batch_norm(x, None, None, a, b, True),
+        "group_norm": lambda x, a, b: functional.group_norm(x, 4, a, b),
     }
 )
 
@@ -170,6 +187,7 @@ PREPARED: dict[str, Callable[[Tensors, int], Work]] = {
     "rotary_grad": lambda x, _: rotary(x, -1),
     "expand_frames": expand_frames,
     "pool_sequences": pool_sequences,
+    "conv2d": lambda x, step: lambda: functional.conv2d(x[0], x[1], None, step, x[1].shape[2] // 2),
     "stack": lambda x, axis: lambda: torch.stack(x, axis),
     "concatenate": lambda x, axis: lambda: torch.cat(x, axis),
 }
@@ -203,6 +221,8 @@ def main() -> None:
     is_small = "--small" in sys.argv
     if not is_small and not torch.cuda.is_available():
         return
+    # troupe's f32 is in full, and this lets cuDNN try its kernels.
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
     maker = InputMaker("cpu", 1 << 23) if is_small else InputMaker("cuda", 1 << 27)
     all_right = True
     for case in read_cases():

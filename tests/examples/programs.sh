@@ -61,6 +61,8 @@ expect succeeds '^test accuracy 0\.[0-9]{4}$' train_mlp --data "$data" --backend
   --save "$scratch/model"
 grep -q 'host back end.*2 workers' <<<"$output"
 reaches 0.83
+expect succeeds '^step 60/60' train_cnn --data "$data" --backend host --steps 60 --batch 64 --channels 8
+reaches 0.7
 expect succeeds 'images/s, latency' serve --data "$data" --weights "$scratch/model"
 reaches 0.83
 expect succeeds '^troupe_server_accepted_total.* 10000$' serve --data "$data" --weights "$scratch/model" --clients 3 --metrics
