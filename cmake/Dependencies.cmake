@@ -34,6 +34,13 @@ troupe_require(DLPACK_INCLUDE_DIR libdlpack-dev)
 find_path(XXHASH_INCLUDE_DIR xxhash.h)
 troupe_require(XXHASH_INCLUDE_DIR libxxhash-dev)
 
+find_package(ZLIB QUIET)
+troupe_require(ZLIB_FOUND zlib1g-dev)
+find_path(ZIP_INCLUDE_DIR zip.h)
+find_library(ZIP_LIBRARY zip)
+troupe_require(ZIP_INCLUDE_DIR libzip-dev)
+troupe_require(ZIP_LIBRARY libzip-dev)
+
 set(TROUPE_HAS_MPI OFF)
 if(TROUPE_MPI STREQUAL "AUTO" OR TROUPE_MPI)
   set(MPI_CXX_SKIP_MPICXX ON)

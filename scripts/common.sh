@@ -3,7 +3,7 @@
 
 build_packages=(g++ cmake ninja-build ccache libcaf-dev libconcurrentqueue-dev libopenblas-dev
   libfmt-dev libcli11-dev zlib1g-dev libopenmpi-dev openmpi-bin nlohmann-json3-dev libdlpack-dev
-  libxxhash-dev python3-venv dataset-fashion-mnist fortunes)
+  libxxhash-dev libzip-dev python3-venv dataset-fashion-mnist fortunes)
 test_packages=(libgtest-dev libgmock-dev git dpkg-dev file)
 lint_packages=(clang-format-19 clang-tidy-22 jq shellcheck)
 

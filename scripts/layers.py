@@ -38,7 +38,7 @@ LAYERS = [
 ]
 # These are above all of those, and see only their own folder and the public headers.
 ON_THE_PUBLIC_API = ["src/train/", "src/serve/", "src/pipeline/", "src/io/", "examples/", "bench/"]
-ON_THE_PUBLIC_API += ["src/generate/", "src/models/", "python/"]
+ON_THE_PUBLIC_API += ["src/generate/", "src/models/", "src/import/", "python/"]
 # The library's own uses may also have these, which know nothing of troupe.
 HELPERS = ("digest", "lru_cache", "prefetch", "scope_exit", "start_thread", "warning")
 UTILITIES = [f"src/core/{name}.hpp" for name in HELPERS]
@@ -56,6 +56,7 @@ SHARED = {
         f"src/serve/{name}.hpp" for name in ("latency_histogram", "request", "weights")
     ],
     "src/models/": ["src/io/file.hpp", "src/io/json.hpp"],
+    "src/import/": ["src/io/file.hpp", "src/io/identify.hpp", "src/io/json.hpp"],
     "examples/": ["bench/collective_case.hpp", "bench/raw_nccl.hpp"],
     "bench/": ["examples/encoder.hpp", "examples/gpt.hpp"],
 }

@@ -9,19 +9,13 @@ set_target_properties(troupe_objects PROPERTIES POSITION_INDEPENDENT_CODE ON VIS
 target_include_directories(troupe_objects PUBLIC ${PROJECT_SOURCE_DIR}/include . ${PROJECT_SOURCE_DIR})
 target_include_directories(troupe_objects SYSTEM PUBLIC
   ${CAF_INCLUDE_DIR} ${CONCURRENTQUEUE_INCLUDE_DIR} ${CBLAS_INCLUDE_DIR} ${JSON_INCLUDE_DIR} ${DLPACK_INCLUDE_DIR}
-  ${XXHASH_INCLUDE_DIR})
-target_link_libraries(troupe_objects PUBLIC ${CAF_LIBRARY} ${CBLAS_LIBRARY} fmt::fmt Threads::Threads)
+  ${XXHASH_INCLUDE_DIR} ${ZIP_INCLUDE_DIR})
+target_link_libraries(troupe_objects PUBLIC ${CAF_LIBRARY} ${CBLAS_LIBRARY} ${ZIP_LIBRARY} ZLIB::ZLIB fmt::fmt
+  Threads::Threads)
 # With contraction, a formula could round differently from one kernel to the next.
 target_compile_options(troupe_objects PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-semantic-interposition>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false>")
-
-if(TROUPE_HAS_MPI)
-  target_sources(troupe_objects PRIVATE device/mpi.cpp)
-  target_link_libraries(troupe_objects PUBLIC MPI::MPI_CXX)
-else()
-  target_sources(troupe_objects PRIVATE device/no_mpi.cpp)
-endif()
 
 if(TROUPE_HAS_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS device/cuda/*.cpp ${PROJECT_SOURCE_DIR}/kernels/cuda/*.cu)
@@ -58,19 +52,39 @@ foreach(folder core compiler api train generate models pipeline io job codegen)
     PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
 endforeach()
 
-# cuDNN's front end is large, and only describes a call.
-set_source_files_properties(
-  ${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/troupe_objects.dir/Unity/unity_UnifiedSource_cudnn_cxx.cxx
-  PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
+# These are large, and only describe calls.
+foreach(folder cudnn import)
+  set_source_files_properties(
+    ${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/troupe_objects.dir/Unity/unity_UnifiedSource_${folder}_cxx.cxx
+    PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
+endforeach()
 
-add_library(troupe SHARED)
+# The wheel's library is made of the same objects, but for this one.
+function(troupe_mpi_objects name has_mpi)
+  add_library(${name} OBJECT EXCLUDE_FROM_ALL $<IF:$<BOOL:${has_mpi}>,device/mpi.cpp,device/no_mpi.cpp>)
+  troupe_target_options(${name})
+  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include . ${PROJECT_SOURCE_DIR})
+  target_link_libraries(${name} PUBLIC fmt::fmt $<$<BOOL:${has_mpi}>:MPI::MPI_CXX>)
+endfunction()
+troupe_mpi_objects(troupe_mpi ${TROUPE_HAS_MPI})
+troupe_mpi_objects(troupe_no_mpi OFF)
+
+function(troupe_shared_library name mpi)
+  add_library(${name} SHARED ${ARGN})
+  target_link_libraries(${name} PRIVATE $<BUILD_INTERFACE:troupe_objects> $<BUILD_INTERFACE:${mpi}>)
+  set_target_properties(${name} PROPERTIES OUTPUT_NAME troupe
+    VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+    LINKER_LANGUAGE CXX LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map INSTALL_RPATH_USE_LINK_PATH ON)
+  # Calls within the library are direct, which is a good part of the cost of sending an op.
+  target_link_options(${name} PRIVATE
+    LINKER:-Bsymbolic-functions LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+endfunction()
+# MPI has to match the machine's own mpirun, so a wheel cannot hold it.
+troupe_shared_library(troupe_for_wheel troupe_no_mpi EXCLUDE_FROM_ALL)
+set_target_properties(troupe_for_wheel PROPERTIES LIBRARY_OUTPUT_DIRECTORY for_wheel)
+
+troupe_shared_library(troupe troupe_mpi)
 add_library(troupe::troupe ALIAS troupe)
-target_link_libraries(troupe PRIVATE $<BUILD_INTERFACE:troupe_objects>)
 target_compile_features(troupe INTERFACE cxx_std_20)
 target_include_directories(troupe INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-set_target_properties(troupe PROPERTIES
-  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
-  LINKER_LANGUAGE CXX LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map INSTALL_RPATH_USE_LINK_PATH ON)
-# Calls within the library are direct, which is a good part of the cost of sending an op.
-target_link_options(troupe PRIVATE
-  LINKER:-Bsymbolic-functions LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -1,6 +1,5 @@
 find_package(GTest QUIET)
 troupe_require(GTest_FOUND "libgtest-dev and libgmock-dev")
-find_package(ZLIB REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
 list(FILTER sources EXCLUDE REGEX "/tests/(cuda|programs|package|stand_in)/")
@@ -11,7 +10,7 @@ target_compile_options(troupe_tests PRIVATE "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<C
   "$<$<CONFIG:Sanitized>:-O0>")
 target_compile_definitions(troupe_tests PRIVATE TROUPE_TESTS_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}")
 target_include_directories(troupe_tests PRIVATE .)
-target_link_libraries(troupe_tests PRIVATE example_support troupe_objects GTest::gmock ZLIB::ZLIB)
+target_link_libraries(troupe_tests PRIVATE example_support troupe_objects troupe_mpi GTest::gmock ZLIB::ZLIB)
 
 if(TROUPE_HAS_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cpp cuda/*.cu)

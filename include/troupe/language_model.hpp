@@ -1,4 +1,4 @@
-// The Llama family, from a folder of Hugging Face's: Llama, SmolLM2, Qwen2 and Qwen3.
+// The Llama family, from a folder of Hugging Face's: Llama, SmolLM2, Mistral, Qwen2 and Qwen3.
 #pragma once
 
 #include <troupe/data_parallel.hpp>

@@ -34,11 +34,25 @@ struct AdamW {
   double weight_decay = 0.01;
 };
 
+/// A tensor, or for a `DataParallel`, also values in host memory. It then is an undefined tensor.
+class InitialValues : public Tensor {
+ public:
+  InitialValues() = default;
+  InitialValues(Tensor tensor) : Tensor(std::move(tensor)) {}
+  InitialValues(HostArray array) : array_(std::make_shared<const HostArray>(std::move(array))) {}
+
+  /// Null for a tensor.
+  const HostArray* on_host() const { return array_.get(); }
+
+ private:
+  std::shared_ptr<const HostArray> array_;
+};
+
 struct Parameter {
   std::string name;
   /// Of any floating type, on any worker, or for a `DataParallel`, on any group. The values of rank
   /// 0's process count. To tie weights, list the tensor once, and use that name for each.
-  Tensor initial;
+  InitialValues initial;
 };
 
 /// Options for some of the parameters. Each parameter takes those of the first group that names it.

@@ -7,6 +7,7 @@
 #include <troupe/files.hpp>
 #include <troupe/generation.hpp>
 #include <troupe/grad.hpp>
+#include <troupe/imported_model.hpp>
 #include <troupe/interop.hpp>
 #include <troupe/language_model.hpp>
 #include <troupe/launch.hpp>

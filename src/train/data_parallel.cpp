@@ -13,6 +13,26 @@ std::size_t checked_member(const detail::Trainer& trainer, std::size_t member) {
   return member;
 }
 
+// Host arrays are shared out over this process's workers, so none has to hold the whole model.
+std::vector<Parameter> uploaded(const Group& group, std::vector<Parameter> all) {
+  for (Parameter& each : all) {
+    const HostArray* array = each.initial.on_host();
+    if (array == nullptr || group.workers().empty()) continue;
+    each.initial = array->shape().rank() == 0 ? group.workers()[0].upload(*array)
+                                              : distribute(*array, group.workers(), 0);
+  }
+  return all;
+}
+
+std::unique_ptr<detail::Trainer> make_trainer(const Group& group,
+                                              const std::vector<Parameter>& parameters,
+                                              detail::Trainer::Model model,
+                                              DataParallelOptions options) {
+  options.buffers = uploaded(group, std::move(options.buffers));
+  return std::make_unique<detail::Trainer>(group, uploaded(group, parameters), std::move(model),
+                                           options);
+}
+
 }  // namespace
 
 const Worker& Replica::worker() const { return trainer_->grid.at(member_, 0).worker; }
@@ -47,16 +67,14 @@ void Replica::set_count(const Value& items) const { trainer_->set_count(member_,
 
 DataParallel::DataParallel(const Group& group, const std::vector<Parameter>& parameters,
                            Model model, const DataParallelOptions& options)
-    : trainer_(std::make_unique<detail::Trainer>(group, parameters, std::move(model), options)) {}
+    : trainer_(make_trainer(group, parameters, std::move(model), options)) {}
 DataParallel::DataParallel(ForwardModel model, const Group& group,
                            const std::vector<Parameter>& parameters,
                            const DataParallelOptions& options)
-    : trainer_(std::make_unique<detail::Trainer>(
-          group, parameters, detail::LayeredModel(std::move(model)), options)) {}
+    : trainer_(make_trainer(group, parameters, detail::LayeredModel(std::move(model)), options)) {}
 DataParallel::DataParallel(const Group& group, const std::vector<Parameter>& parameters,
                            std::vector<Layer> layers, const DataParallelOptions& options)
-    : trainer_(std::make_unique<detail::Trainer>(
-          group, parameters, detail::LayeredModel(std::move(layers)), options)) {}
+    : trainer_(make_trainer(group, parameters, detail::LayeredModel(std::move(layers)), options)) {}
 DataParallel::DataParallel(DataParallel&& other) noexcept = default;
 DataParallel& DataParallel::operator=(DataParallel&& other) noexcept = default;
 DataParallel::~DataParallel() = default;

@@ -21,6 +21,12 @@ void check_names(const char* who, const std::vector<Parameter>& parameters,
   require_of(who, !parameters.empty(), "there are no parameters");
   std::set<std::string_view> names;
   TrainedTensors earlier;
+  for (const std::vector<Parameter>* list : {&parameters, &buffers}) {
+    for (const auto& [name, initial] : *list)
+      require_of(who, initial.on_host() == nullptr,
+                 "{} is in host memory, so it has no worker; upload it, or use a DataParallel",
+                 name);
+  }
   for (const auto& [name, initial] : parameters) {
     require_of(who, initial.defined() && is_floating(initial.dtype()),
                "the parameter {} needs floating values", name);

@@ -18,7 +18,7 @@ Tensor some_tokens(const Worker& worker, std::int64_t rows, std::int64_t length)
 TEST_P(Gpt, ServedOnAGroupItChoosesByTheLogitsOfTheWholeSequence) {
   NamedTensors weights;
   for (const auto& [name, initial] : example::gpt_parameters(runtime().world(), small_gpt, 1))
-    weights[name] = initial.rank() == 2 ? initial * 10 : initial;
+    weights[name] = initial * (initial.rank() == 2 ? 10 : 1);
   const auto model = [](const Weights& own, const Tensor& tokens, const TokenContext& context) {
     return example::gpt_logits(own, small_gpt, tokens, context);
   };

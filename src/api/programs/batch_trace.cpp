@@ -82,6 +82,8 @@ const char* BatchTrace::outside_writer() const {
 const char* BatchTrace::dropout() const {
   return ops_->first_with([](const Node& node, const Operand& /*operand*/) {
     const auto* random = std::get_if<op::Random>(&node.op);
+    if (const auto* attention = std::get_if<op::Attention>(&node.op))
+      return attention->mask.changes.dropout != 0;
     return random != nullptr && random->distribution == op::Distribution::bernoulli &&
            random->a > 0 && random->a < 1;
   });
@@ -92,8 +94,9 @@ bool BatchTrace::draws() const { return ops_->draws; }
 bool BatchTrace::rounds_coarsely() const {
   return ops_->first_with([](const Node& node, const Operand& operand) {
     const auto* product = std::get_if<op::Matmul>(&node.op);
-    return operand.type == DType::f16 || operand.type == DType::bf16 ||
-           (product != nullptr && product->tf32);
+    const auto* convolve = std::get_if<op::Convolve>(&node.op);
+    return (convolve != nullptr && convolve->tf32) || operand.type == DType::f16 ||
+           operand.type == DType::bf16 || (product != nullptr && product->tf32);
   }) != nullptr;
 }
 

@@ -1,0 +1,149 @@
+// ATen's reductions, its orderings, and its losses.
+#include <cmath>
+
+#include "import/op_table.hpp"
+
+namespace troupe::detail {
+namespace {
+
+// None, or an empty list, stands for all.
+Axes reduced_axes(const OpCall& c) {
+  const std::vector<int> named = c.axes("dim");
+  Axes axes = named.empty() || c.tensor().rank() == 0 ? Axes::all() : Axes(named);
+  axes.kept = c.flag("keepdim");
+  return axes;
+}
+
+Axis one_axis(const OpCall& c) { return c.flag("keepdim") ? keep(c.axis()) : Axis(c.axis()); }
+
+Tensor summand(const OpCall& c) { return is_floating(c.type()) ? c.typed() : c.tensor(); }
+
+Tensor position_of(const OpCall& c, bool is_max) {
+  if (c.has("dim"))
+    return is_max ? argmax(c.tensor(), one_axis(c)) : argmin(c.tensor(), one_axis(c));
+  const Tensor position = is_max ? argmax(c.tensor()) : argmin(c.tensor());
+  return reshape(position, Shape(std::vector<std::int64_t>(c.exported_result().sizes.size(), 1)));
+}
+
+// Without positions, equal elements share the gradient.
+Tensor extreme_over(const OpCall& c, bool is_max) {
+  const Tensor& x = c.tensor();
+  const Axes axes = reduced_axes(c);
+  const auto extreme = [&](const Axes& own) {
+    return is_max ? max(stop_gradient(x), own) : min(stop_gradient(x), own);
+  };
+  if (!is_floating(x.dtype())) return extreme(axes);
+  const Tensor wins = logical_and(x == extreme(keep(axes)), abs(x) < INFINITY);
+  return extreme(axes) + (sum(where(wins, x - stop_gradient(x), 0), axes) /
+                          maximum(sum(cast(wins, x.dtype()), axes), 1));
+}
+
+OpResults extreme_of(const OpCall& c) {
+  const bool is_max = c.step.op == "max";
+  if (c.has("other"))
+    return (is_max ? maximum : minimum)(c.operand("self"), c.operand("other"), {});
+  if (!c.has("dim")) return extreme_over(c, is_max);
+  if (is_max) return max_with_position(c.tensor(), one_axis(c));
+  return Ranked{min(c.tensor(), one_axis(c)), argmin(c.tensor(), one_axis(c))};
+}
+
+OpResults spread_of_values(const OpCall& c) {
+  const double correction = c.real("correction", c.flag("unbiased", true) ? 1 : 0);
+  const Tensor spread =
+      (c.step.op.starts_with("var") ? var : stddev)(c.typed(), reduced_axes(c), correction, {});
+  if (!c.step.op.ends_with("mean")) return spread;
+  return Tensors{spread, mean(c.typed(), reduced_axes(c))};
+}
+
+OpResults vector_norm(const OpCall& c) {
+  const double order = c.real(c.has("p") ? "p" : "ord", 2);
+  const Tensor x = c.typed();
+  const Axes axes = reduced_axes(c);
+  if (order == 2) return norm(x, axes);
+  if (order == 0) return sum(x != 0, axes);
+  if (std::isinf(order)) return order > 0 ? max(abs(x), axes) : min(abs(x), axes);
+  return order == 1 ? sum(abs(x), axes) : pow(sum(pow(abs(x), order), axes), 1 / order);
+}
+
+OpResults along_axis(const OpCall& c) {
+  const Tensor rows = transpose(c.typed(), c.axis(), -1);
+  return transpose(c.step.op.ends_with("log_softmax") ? log_softmax(rows) : softmax(rows), c.axis(),
+                   -1);
+}
+
+OpResults top_values(const OpCall& c) {
+  const int axis = c.axis("dim", -1);
+  if (c.flag("largest", true)) return top_k(c.tensor(), c.integer("k"), axis);
+  const auto [values, positions] = sort(c.tensor(), axis);
+  return Ranked{slice(values, axis, 0, c.integer("k")), slice(positions, axis, 0, c.integer("k"))};
+}
+
+OpResults similarity(const OpCall& c) {
+  const Tensor a = c.typed("x1"), b = c.typed("x2"), product = a * b;
+  const int axis = OpCall::axis_within(c.integer("dim", 1), product.rank());
+  const auto length = [&](const Tensor& x) {
+    return maximum(norm(broadcast_to(x, product.shape()), axis), c.real("eps", 1e-8));
+  };
+  return sum(product, axis) / (length(a) * length(b));
+}
+
+LossReduction reduction_of(const OpCall& c) {
+  const std::int64_t number = c.integer("reduction", 1);
+  return number == 0 ? LossReduction::none : number == 1 ? LossReduction::mean : LossReduction::sum;
+}
+
+Tensor reduced_as_asked(const OpCall& c, const Tensor& losses) {
+  const LossReduction how = reduction_of(c);
+  return how == LossReduction::none   ? losses
+         : how == LossReduction::mean ? mean(losses)
+                                      : sum(losses);
+}
+
+OpResults class_loss(const OpCall& c) {
+  Tensor logits = c.tensor();
+  for (int axis = 1; axis + 1 < logits.rank(); ++axis) logits = transpose(logits, axis, axis + 1);
+  return cross_entropy(logits, c.tensor("target"),
+                       {.ignore = c.integer("ignore_index", -100),
+                        .weight = c.tensor_as("weight", logits.dtype()),
+                        .label_smoothing = c.real("label_smoothing", 0),
+                        .reduction = reduction_of(c)})
+      .loss;
+}
+
+const char* unless_labels(const Step& step, const std::vector<ExportedValue>& values) {
+  const std::optional<ValueId> target = step.value("target");
+  return target && is_floating(values[*target].type) ? "probabilities as targets" : nullptr;
+}
+
+}  // namespace
+
+std::vector<AtenOp> reducing_ops() {
+  // clang-format off
+  return {
+    {"sum", "self dim keepdim dtype", TROUPE_GIVES(sum(summand(c), reduced_axes(c)))},
+    {"mean", "self dim keepdim dtype", TROUPE_GIVES(mean(c.typed(), reduced_axes(c)))},
+    {"cumsum", "self dim dtype", TROUPE_GIVES(cumsum(summand(c), c.axis()))},
+    {"logsumexp", "self dim keepdim", TROUPE_GIVES(logsumexp(c.typed(), reduced_axes(c)))},
+    {"any", "self dim keepdim", TROUPE_GIVES(any(c.tensor(), reduced_axes(c)))},
+    {"all", "self dim keepdim", TROUPE_GIVES(all(c.tensor(), reduced_axes(c)))},
+    {"max min", "self other dim keepdim", extreme_of},
+    {"amax amin", "self dim keepdim", TROUPE_GIVES(extreme_over(c, c.step.op == "amax"))},
+    {"argmax argmin", "self dim keepdim", TROUPE_GIVES(position_of(c, c.step.op == "argmax"))},
+    {"var std var_mean std_mean", "self dim unbiased correction keepdim", spread_of_values},
+    {"linalg_vector_norm norm", "self ord p dim keepdim dtype", vector_norm},
+    {"softmax _softmax log_softmax _log_softmax", "self dim dtype half_to_float", along_axis},
+    {"topk", "self k dim largest sorted", top_values},
+    {"sort", "self stable dim descending", TROUPE_GIVES(sort(c.tensor(), c.axis("dim", -1), c.flag("descending")))},
+    {"argsort", "self stable dim descending", TROUPE_GIVES(argsort(c.tensor(), c.axis("dim", -1), c.flag("descending")))},
+    {"cosine_similarity", "x1 x2 dim eps", similarity},
+
+    {"cross_entropy_loss", "self target weight reduction ignore_index label_smoothing", class_loss, AtenOp::Views::never, unless_labels},
+    {"mse_loss", "self target reduction", TROUPE_GIVES(reduced_as_asked(c, pow(c.typed() - c.typed("target"), 2)))},
+    {"l1_loss", "self target reduction", TROUPE_GIVES(reduced_as_asked(c, abs(c.typed() - c.typed("target"))))},
+    {"binary_cross_entropy_with_logits", "self target weight pos_weight reduction",
+     TROUPE_GIVES(binary_cross_entropy_with_logits(c.tensor(), c.typed("target"), {c.tensor_as("weight", c.type()), c.tensor_as("pos_weight", c.type()), reduction_of(c)}))},
+  };
+  // clang-format on
+}
+
+}  // namespace troupe::detail
