@@ -16,7 +16,7 @@ if(TROUPE_HAS_CUDA AND (TROUPE_CUDNN STREQUAL "AUTO" OR TROUPE_CUDNN))
     message(FATAL_ERROR "TROUPE_CUDNN is on, but cuDNN 9 or its front end was not found. "
       "Set CUDNN_ROOT and CUDNN_FRONTEND_DIR, or let ./run install them.")
   else()
-    message(STATUS "troupe: building without cuDNN, which was not found, so attention is slower")
+    message(STATUS "troupe: building without cuDNN, which was not found, so attention and convolutions are slower")
   endif()
 endif()
 

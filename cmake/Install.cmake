@@ -13,7 +13,7 @@ install(FILES README.md CHANGELOG.md TYPE DOC)
 install(DIRECTORY docs TYPE DOC)
 
 if(TROUPE_EXAMPLES)
-  set(troupe_programs train_gpt train_mlp serve embed pipeline device_info speech_frames)
+  set(troupe_programs train_gpt train_mlp serve serve_model fine_tune embed pipeline device_info speech_frames)
   file(RELATIVE_PATH troupe_bin_to_lib /${CMAKE_INSTALL_BINDIR} /${CMAKE_INSTALL_LIBDIR})
   set_target_properties(${troupe_programs} PROPERTIES INSTALL_RPATH $ORIGIN/${troupe_bin_to_lib})
   install(TARGETS ${troupe_programs})

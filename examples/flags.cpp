@@ -40,6 +40,10 @@ void Flags::add(const std::string& name, std::string& value,
   app_->add_option(name, value, help)->check(CLI::IsMember(choices))->capture_default_str();
 }
 
+void Flags::add(const std::string& name, double& value, const std::string& help) {
+  app_->add_option(name, value, help)->check(CLI::PositiveNumber)->capture_default_str();
+}
+
 void Flags::add(const std::string& name, bool& value, const std::string& help) {
   app_->add_flag(name, value, help);
 }

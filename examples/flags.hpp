@@ -25,6 +25,8 @@ class Flags {
   void add(const std::string& name, std::string& value, const std::string& help);
   void add(const std::string& name, std::string& value, const std::vector<std::string>& choices,
            const std::string& help);
+  /// A number above 0.
+  void add(const std::string& name, double& value, const std::string& help);
   void add(const std::string& name, bool& value, const std::string& help);
   void add_backend(troupe::Options& options);
   /// `--workers` and `--backend`.

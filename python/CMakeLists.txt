@@ -15,9 +15,12 @@ target_include_directories(_core SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 # For the few helpers in core/ that scripts/layers.py allows.
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(_core PRIVATE troupe::troupe)
+# With an RPATH in the place of a RUNPATH, the interpreter's own folders count too. So under conda it
+# gets conda's newer C++ library, which a later `import torch` needs.
+target_link_options(_core PRIVATE LINKER:--disable-new-dtags)
 set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN)
 
-foreach(name __init__.py _awaiting.py _habits.py _keywords.py _methods.py py.typed)
+foreach(name __init__.py _awaiting.py _habits.py _keywords.py _methods.py _torch.py py.typed)
   configure_file(troupe/${name} ${package}/${name} COPYONLY)
 endforeach()
 # To nanobind, the names of in-place ops look private.

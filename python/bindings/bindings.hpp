@@ -30,6 +30,7 @@ void bind_data_parallel(nb::module_& module);
 void bind_server(nb::module_& module);
 void bind_generation(nb::module_& module);
 void bind_files(nb::module_& module);
+void bind_imported_model(nb::module_& module);
 
 /// For `bind_generation`, between the classes that it needs and that need it.
 void bind_language_model(nb::module_& module);

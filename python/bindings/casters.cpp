@@ -36,7 +36,9 @@ std::optional<std::vector<Parameter>> load_parameters(nb::handle object) {
   if (!nb::isinstance<nb::dict>(object)) return std::nullopt;
   std::vector<Parameter> parameters;
   for (const auto [name, initial] : nb::borrow<nb::dict>(object))
-    parameters.push_back({nb::cast<std::string>(name), nb::cast<Tensor>(initial)});
+    parameters.push_back({nb::cast<std::string>(name),
+                          is_numpy_array(initial) ? InitialValues(to_host_array(initial))
+                                                  : InitialValues(nb::cast<Tensor>(initial))});
   return parameters;
 }
 

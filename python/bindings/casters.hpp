@@ -182,7 +182,8 @@ struct type_caster<troupe::Tensors> : troupe_caster<troupe::Tensors> {
 
 template <>
 struct type_caster<std::vector<troupe::Parameter>> : troupe_caster<std::vector<troupe::Parameter>> {
-  static constexpr auto Name = const_name("dict[str, Tensor]");
+  static constexpr auto Name =
+      const_name("collections.abc.Mapping[str, Tensor | NDArray[typing.Any]]");
   static constexpr auto load = troupe::python::load_parameters;
 };
 

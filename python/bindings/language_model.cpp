@@ -14,8 +14,9 @@ void bind_language_model(nb::module_& module) {
       .def_ro("stop", &Defaults::stop);
 
   using Self = const LanguageModel&;
-  nb::class_<LanguageModel>(module, "LanguageModel",
-                            "A Llama, SmolLM2, Qwen2 or Qwen3, from a folder of Hugging Face's.")
+  nb::class_<LanguageModel>(
+      module, "LanguageModel",
+      "A Llama, SmolLM2, Mistral, Qwen2 or Qwen3, from a folder of Hugging Face's.")
       .def(
           "__init__",
           [](LanguageModel* self, const std::filesystem::path& folder, std::optional<DType> type) {

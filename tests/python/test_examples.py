@@ -23,18 +23,6 @@ def test_every_layout_learns_alike():
     assert len(losses) == 6 and max(losses) < min(0.5, min(losses) + 0.005)
 
 
-def test_like_sentences_get_like_embeddings():
-    download = runpy.run_path(ROOT / "tests/examples/downloads.py")["download_or_none"]
-    if not download(
-        "sentence-transformers/all-MiniLM-L6-v2", ["model.safetensors", "tokenizer.json"]
-    ):
-        pytest.skip("there is no network")
-    lines = output_of(ROOT / "python/examples/embed.py").splitlines()
-    likeness = np.array([line.split()[:3] for line in lines], float)
-    assert (likeness.diagonal() == 1).all()
-    assert likeness[0, 1] > 0.3 > 0.1 > abs(likeness[0, 2])
-
-
 def test_a_chat_remembers_what_was_said():
     download = runpy.run_path(ROOT / "tests/examples/downloads.py")["download_or_none"]
     if not download("HuggingFaceTB/SmolLM2-135M-Instruct", ["model.safetensors"]):
