@@ -11,7 +11,8 @@ if [[ ! -x $folder/bin/python ]]; then
     "python=$version" pytorch-cpu pip numpy ml_dtypes pytest hypothesis
 fi
 "$folder/bin/python" -m pip install --quiet --root-user-action ignore 'transformers>=5,<6'
-# This PyTorch needs its own, newer C++ library, so it is imported before troupe.
 TROUPE_TEST_TORCH=1 PYTHONPATH=$root/build/python \
-  "$folder/bin/python" -B -m pytest -q -rs -p no:cacheprovider -p torch \
-  "$root"/tests/python/test_{habits,interop,ops_beside_torch,transformers}.py
+  "$folder/bin/python" -B -m pytest -q -rs -p no:cacheprovider \
+  "$root"/tests/python/test_{habits,imported_ops,importing,interop,ops_beside_torch,transformers}.py
+"$root/build/bench/resnet" --small | "$folder/bin/python" -B "$root/bench/torch_resnet.py" --small
+bash "$root/tests/package/wheel.sh" "$folder/bin/python"
