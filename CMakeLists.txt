@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(troupe VERSION 0.3.0 DESCRIPTION "Actor-based multi-GPU workers" LANGUAGES CXX)
 
 set(TROUPE_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, AUTO if it is found, or IF_GPU if there also is a GPU")
-set(TROUPE_CUDNN AUTO CACHE STRING "Give attention cuDNN's kernels: ON, OFF, or AUTO")
+set(TROUPE_CUDNN AUTO CACHE STRING "Use cuDNN for attention and convolutions: ON, OFF, or AUTO")
 set(TROUPE_MPI AUTO CACHE STRING "Reach other processes through MPI: ON, OFF, or AUTO")
 option(TROUPE_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(TROUPE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
