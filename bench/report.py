@@ -22,6 +22,7 @@ ON_GPU = [
     "train",
     "gpt",
     "resnet",
+    "importing",
     "spelled",
     "python",
     "calling",
@@ -67,6 +68,10 @@ def commands(program: Path, gpu_count: int) -> list[list[str]]:
     start = ["env", "TROUPE_STAND_IN_STRICT=0"]
     if program.name == "python":
         return [[*python, str(Path(__file__).with_name("from_python.py"))]]
+    if program.name == "importing":
+        script = Path(__file__).with_name("importing.py")
+        has_torch = all(map(importlib.util.find_spec, ("torch", "transformers")))
+        return [[*python[:2], sys.executable, "-B", str(script)]] if has_torch else []
     if program.name == "generation":
         return [[str(program)], [*python, str(Path(__file__).with_name("generation.py"))]]
     if program.name == "calling":

@@ -108,6 +108,15 @@ def targets(results: Results) -> Iterator[Target]:
     for workload, eager_share in (("gpt2", 0.75), ("tiny", 0.12), ("llama", None)):
         yield between(workload, "troupe", "torch", at_most=eager_share)
 
+    imported, module = "troupe imported", "torch compiled module"
+    for workload in ("llama1b", "bert", "resnet50"):
+        yield between(workload, imported, "troupe recorded", at_most=1.05)
+        yield between(workload, imported, module, at_most=0.95)
+        yield between(f"{workload} first step", imported, module, at_most=0.2)
+        yield between(f"{workload} host memory", imported, "the file", at_most=0.5)
+    for rows in (1, 64):
+        yield between(f"minilm serving {rows}", imported, module, at_most=0.95)
+
     yield between("python send", "troupe", "torch", at_most=0.25)
     yield between("python train small", "troupe", "torch", at_most=0.15)
     yield between("gpt2", "troupe from Python", "troupe recorded", at_most=1.02)

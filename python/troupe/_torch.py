@@ -13,16 +13,16 @@ from troupe._core import ImportedModel, import_model
 
 
 def from_torch(
-    module: Any,
-    example_inputs: Any = (),
+    module: object,
+    example_inputs: object = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
-    dynamic_shapes: Any = None,
+    dynamic_shapes: object = None,
 ) -> ImportedModel:
     """Exports the module, in training or evaluation mode as it is now, and imports that.
 
-    The arguments are those of `torch.export.export`. By default, each tensor's first axis is dynamic,
-    and so is the second of one that holds integers or bools, wherever the module allows that.
+    The arguments are those of `torch.export.export`. By default, each tensor's first axis is
+    dynamic, and so is the second of one that holds integers or bools, where the module allows that.
     """
     torch = importlib.import_module("torch")
     if isinstance(example_inputs, Mapping):
@@ -35,10 +35,10 @@ def from_torch(
         (tuple(example_inputs) if is_several else (example_inputs,), dict(kwargs or {})),
     )
     if dynamic_shapes is None:
-        dynamic_shapes = torch.export.ShapesCollection()
+        dynamic_shapes = free = torch.export.ShapesCollection()
         for each in filter(torch.is_tensor, torch.utils._pytree.tree_leaves((arguments, kwargs))):
             axes = range(min(each.dim(), 1 if each.is_floating_point() else 2))
-            dynamic_shapes[each] = dict.fromkeys(axes, torch.export.Dim.AUTO)
+            free[each] = dict.fromkeys(axes, torch.export.Dim.AUTO)
     exported = torch.export.export(module, arguments, kwargs, dynamic_shapes=dynamic_shapes)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / f"{type(module).__name__}.pt2"

@@ -13,20 +13,22 @@ FAMILIES = {
     "arithmetic": """
         torch.add(x, y, alpha=2); 3 - x; x / y; i / 3; i * 0.5 + 1; i // 3; i % 3 - i.fmod(-3)
         torch.div(x, y, rounding_mode="trunc"); torch.div(i - 2, 3, rounding_mode="floor")
-        x.maximum(y) - torch.min(x, y); i**2; 2**x; x.abs() ** y; x.square(); x.addcmul(y, x, value=2)
-        x.addcdiv(x, y); x.lerp(y, 0.3); x.clamp(-1, 0.5); x.clamp(min=y); i.clamp(max=2)
-        torch.where(x > 0, 1, 0); torch.where(x > 0, 2.0, y); x.masked_fill(y > 0, -torch.inf)
-        (x.detach() / (y > 0)).log().nan_to_num(1, 2, 3); (x > 0) + (y > 0); (x > 0) * (y > 0)
-        x.float() + y; x.long(); i.bool(); i.int() * i; x.type_as(i); x.sign() * x.floor() * x.round()
+        x.maximum(y) - torch.min(x, y); i**2; 2**x; x.abs() ** y; x.square()
+        x.addcmul(y, x, value=2); x.addcdiv(x, y); x.lerp(y, 0.3); x.clamp(-1, 0.5); x.clamp(min=y)
+        i.clamp(max=2); torch.where(x > 0, 1, 0); torch.where(x > 0, 2.0, y)
+        x.masked_fill(y > 0, -torch.inf); (x.detach() / (y > 0)).log().nan_to_num(1, 2, 3)
+        (x > 0) + (y > 0); (x > 0) * (y > 0); x.float() + y; x.long(); i.bool(); i.int() * i
+        x.type_as(i); x.sign() * x.floor() * x.round()
         x.exp2() + x.tan() + x.expm1() + y.abs().log10() + y.abs().log1p(); (i + 1).log2(); i.sin()
-        (i == 1.5) | (i.int() < i) | (i >= 2.5); (x > y) ^ ~(x <= 0); x.isnan() | x.isinf(); i.isfinite()
-        torch.logical_and(i, i - 1); x.shape[0] ** 0.5 * x / (x.shape[0] // 2 + x.numel() % 5)
+        (i == 1.5) | (i.int() < i) | (i >= 2.5); (x > y) ^ ~(x <= 0); x.isnan() | x.isinf()
+        i.isfinite(); torch.logical_and(i, i - 1)
+        x.shape[0] ** 0.5 * x / (x.shape[0] // 2 + x.numel() % 5)
     """,
     "activations": """
-        F.gelu(x, approximate="tanh"); F.leaky_relu(x, 0.2); F.elu(x, 2); F.selu(x); F.softplus(x, 2)
-        F.logsigmoid(x); F.mish(x); F.hardtanh(x); F.relu6(4 * x); F.hardsigmoid(2 * x)
-        F.hardswish(2 * x); F.threshold(x, 0.5, 2); F.prelu(x, y[0, :4]); F.glu(x, 1)
-        x.softmax(1); x.log_softmax(-2); F.dropout(x, 0.5, False); F.dropout2d(x, 1.0)
+        F.gelu(x, approximate="tanh"); F.leaky_relu(x, 0.2); F.elu(x, 2); F.selu(x)
+        F.softplus(x, 2); F.logsigmoid(x); F.mish(x); F.hardtanh(x); F.relu6(4 * x)
+        F.hardsigmoid(2 * x); F.hardswish(2 * x); F.threshold(x, 0.5, 2); F.prelu(x, y[0, :4])
+        F.glu(x, 1); x.softmax(1); x.log_softmax(-2); F.dropout(x, 0.5, False); F.dropout2d(x, 1.0)
     """,
     "making": """
         torch.zeros_like(x, dtype=torch.long); x.new_full((x.shape[0], 2), 3); torch.full_like(i, 2)
@@ -36,9 +38,9 @@ FAMILIES = {
     """,
     "views": """
         x.mT.reshape(-1, 9); x.flatten(1, 2); x.unflatten(1, (2, -1)); x[:, :1].squeeze(); y.T
-        y.expand_as(x); x.movedim((0, 1), (2, 0)); x[1:, -3:9, ::2, 4:2]; x.narrow(2, -4, 3); x[:, -1]
-        x.split(4, 2)[1]; x.split([1, 3], 1)[1]; x.chunk(3, 1)[1]; x.unbind(1)[2]; x.unfold(2, 3, 2)
-        x.slice_scatter(x[:, :2] * 2, 1, 1, 3); x.select_scatter(x[:, 0], 1, -1)
+        y.expand_as(x); x.movedim((0, 1), (2, 0)); x[1:, -3:9, ::2, 4:2]; x.narrow(2, -4, 3)
+        x[:, -1]; x.split(4, 2)[1]; x.split([1, 3], 1)[1]; x.chunk(3, 1)[1]; x.unbind(1)[2]
+        x.unfold(2, 3, 2); x.slice_scatter(x[:, :2] * 2, 1, 1, 3); x.select_scatter(x[:, 0], 1, -1)
         torch.cat([x[:, :, 0, 0], i, torch.empty(0)], 1); torch.stack([y, y.T], -1); y.tile(2)
         x.repeat_interleave(2, 1); y.repeat_interleave(2); x.flip(1, 3); x.roll((1, -2), (1, 2))
         x.triu(1); F.pad(x, (1, -2), value=3); F.pad(x, (1, 2, 2, 0), "reflect")
@@ -50,13 +52,13 @@ FAMILIES = {
         y.index_select(1, i[0]); y.gather(1, i); y.take_along_dim(i[:1], 1); F.one_hot(i, 5)
         y.index_put((i[0],), y[:4], accumulate=True); y.index_add(1, i[0], y[:, :4], alpha=2)
         y.index_fill(0, i[0], 3); y.index_copy(0, i[0].argsort(), y[2:]); y.scatter(1, i, 5)
-        y.scatter(0, i.argsort(dim=0, stable=True), x[:, :, 0, 1] * 2); y.scatter_add(1, i, x[:, :, 0, 0])
-        x.index_put((x > 0,), x.new_tensor(7))
+        y.scatter(0, i.argsort(dim=0, stable=True), x[:, :, 0, 1] * 2)
+        y.scatter_add(1, i, x[:, :, 0, 0]); x.index_put((x > 0,), x.new_tensor(7))
     """,
     "reductions": """
-        x.sum((1, 3), True); (x > 0).sum(); x.mean(-1); i.cumsum(1, dtype=torch.float64); x.logsumexp(1)
-        i.any(1); (x > -9).all(); x.max(); x.max(1).indices; x.min(2, True).values; x.argmin()
-        (x - x.detach() + x.detach().round()).amax((1, 2)); i.amin(1); x.argmax(1, True)
+        x.sum((1, 3), True); (x > 0).sum(); x.mean(-1); i.cumsum(1, dtype=torch.float64)
+        x.logsumexp(1); i.any(1); (x > -9).all(); x.max(); x.max(1).indices; x.min(2, True).values
+        x.argmin(); (x - x.detach() + x.detach().round()).amax((1, 2)); i.amin(1); x.argmax(1, True)
         x.var(1, unbiased=False); x.std((2, 3), correction=2); torch.var_mean(x, 1)[1]
         x.norm(dim=1); x.norm(1, (2, 3)); x.norm(3); x.norm(torch.inf, -1); F.normalize(x)
         x.topk(2, 1).values; x.topk(2, largest=False).indices; x.sort(1, True).values
@@ -65,14 +67,16 @@ FAMILIES = {
         F.binary_cross_entropy_with_logits(x, (x * y).sigmoid(), reduction="none")
     """,
     "layers": """
-        x @ y; y.mv(y[0]); y[0].dot(y[1]); y[0].outer(y[1]); i @ i.T; y.addmm(y, y, beta=0.5, alpha=2)
-        y.baddbmm(x[0], x[1], beta=0); torch.einsum("bcij,jk->bik", x, y); F.layer_norm(x, (6, 6), y, y)
-        F.rms_norm(x, (6,), y[0]); torch._weight_norm(x[0], x[1, :, :1, :1], 0)
+        x @ y; y.mv(y[0]); y[0].dot(y[1]); y[0].outer(y[1]); i @ i.T
+        y.addmm(y, y, beta=0.5, alpha=2); y.baddbmm(x[0], x[1], beta=0)
+        torch.einsum("bcij,jk->bik", x, y); F.layer_norm(x, (6, 6), y, y); F.rms_norm(x, (6,), y[0])
+        torch._weight_norm(x[0], x[1, :, :1, :1], 0)
         F.scaled_dot_product_attention(x[:, :, :4], x, x[..., :3], is_causal=True)
         F.scaled_dot_product_attention(x[:, 0], x[:, 1], x[:, 2], y)
         F.scaled_dot_product_attention(x, x[:, :2], x[:, 2:], y > -1, enable_gqa=True)
-        F.conv1d(x[:, 0], y[..., None], y[0], 2, 1); F.conv_transpose1d(x[:, 0], y[:, None], groups=3)
-        F.max_pool1d(x[:, 0], 2); F.avg_pool1d(x[:, 0], 3, 2, 1, True, False); F.avg_pool2d(x, (2, 3))
+        F.conv1d(x[:, 0], y[..., None], y[0], 2, 1)
+        F.conv_transpose1d(x[:, 0], y[:, None], groups=3); F.max_pool1d(x[:, 0], 2)
+        F.avg_pool1d(x[:, 0], 3, 2, 1, True, False); F.avg_pool2d(x, (2, 3))
         F.adaptive_max_pool2d(x, (4, 3)); F.adaptive_avg_pool1d(x[:, 0], 4); F.instance_norm(x)
         F.interpolate(x, (9, 4), mode="bicubic"); F.interpolate(x[:, 0], scale_factor=2)
         F.pixel_shuffle(x, 2); F.pixel_unshuffle(x, 3); F.unfold(x, (2, 3), (2, 1), 1, (1, 2))

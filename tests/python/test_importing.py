@@ -1,4 +1,4 @@
-"""Modules that PyTorch exports, beside their own results. scripts/test_with_torch.sh installs it."""
+"""Modules that PyTorch exports, beside its results. scripts/test_with_torch.sh installs it."""
 
 import functools
 import re
