@@ -9,6 +9,7 @@ export PATH=$root/build/python-tools/bin:$PATH
 exec 3>&1 1>&2
 
 install_packages "${build_packages[@]}"
+# shellcheck disable=SC2119
 configure_with_python
 install_python_packages auditwheel patchelf
 cmake --build "$root/build" --target troupe_for_wheel python_stubs

@@ -94,6 +94,9 @@ bool is_same_memory(const Tensor& a, const Tensor& b) {
     return std::ranges::any_of(parts_of(b), std::bind_front(may_overlap, own));
   });
 }
+bool is_empty_here(const Tensor& tensor) {
+  return std::ranges::all_of(parts_of(tensor), [](const Tensor& own) { return own.count() == 0; });
+}
 bool is_shared(const Tensor& tensor) { return Handles::count_of(tensor) > 1; }
 
 WriteCount::WriteCount(Tensor tensor) : tensor_(std::move(tensor)) {

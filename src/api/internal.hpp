@@ -56,6 +56,8 @@ Tensor read_only(const Tensor& tensor, const char* what);
 void offer_as_scratch(const Tensor& tensor);
 /// Whether their ranges in one storage meet.
 bool is_same_memory(const Tensor& a, const Tensor& b);
+/// Whether this process holds none of its elements.
+bool is_empty_here(const Tensor& tensor);
 /// Whether any other handle refers to its storage.
 bool is_shared(const Tensor& tensor);
 /// Counts the writes that are sent to a tensor's storage.

@@ -74,7 +74,7 @@ Tensor truth_of(const OpCall& c, std::string_view name) {
                            : c.group.full({}, c.flag(name), DType::boolean);
 }
 
-const char* unless_on_bools(const Step& step, const std::vector<ExportedValue>& values) {
+const char* unless_on_bools(const ExportedStep& step, const std::vector<ExportedValue>& values) {
   const bool gives_bool = !step.results.empty() && step.results[0] &&
                           values[step.results[0].value_or(0)].type == DType::boolean;
   return gives_bool ? nullptr : "integers";
@@ -143,7 +143,7 @@ std::vector<AtenOp> elementwise_ops() {
     {"lerp", "self end weight", TROUPE_GIVES(c.typed() + (c.operand("weight") * (c.typed("end") - c.typed())))},
     {"clamp clip clamp_min clamp_max", "self min max", clamped},
     {"where", "condition self other", chosen, never,
-     [](const Step& step, const auto&) { return step.find("other") != nullptr ? nullptr : "only a condition"; }},
+     [](const ExportedStep& step, const auto&) { return step.find("other") != nullptr ? nullptr : "only a condition"; }},
     {"masked_fill", "self mask value", TROUPE_GIVES(where(c.tensor("mask"), c.operand_as("value", c.tensor().dtype()), c.tensor()))},
     {"nan_to_num", "self nan posinf neginf", without_nan},
 

@@ -3,20 +3,20 @@
 
 namespace troupe::detail {
 
-const Argument* Step::find(std::string_view name) const {
+const Argument* ExportedStep::find(std::string_view name) const {
   for (const auto& [own, argument] : arguments) {
     if (own == name) return argument.as<std::monostate>() != nullptr ? nullptr : &argument;
   }
   return nullptr;
 }
 
-std::optional<ValueId> Step::value(std::string_view name) const {
+std::optional<ValueId> ExportedStep::value(std::string_view name) const {
   const Argument* argument = find(name);
   const auto* reference = argument != nullptr ? argument->as<Argument::Reference>() : nullptr;
   return reference != nullptr ? std::optional(reference->value) : std::nullopt;
 }
 
-std::optional<double> Step::number(std::string_view name) const {
+std::optional<double> ExportedStep::number(std::string_view name) const {
   const Argument* argument = find(name);
   const Scalar* scalar = argument != nullptr ? argument->as<Scalar>() : nullptr;
   return scalar != nullptr ? std::optional(scalar->real()) : std::nullopt;

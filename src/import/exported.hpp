@@ -68,7 +68,7 @@ inline Argument reference_to(ValueId value) { return {Argument::Reference{value}
 
 struct AtenOp;
 
-struct Step {
+struct ExportedStep {
   /// Null if it is left out, or None.
   const Argument* find(std::string_view name) const;
   /// Only if that argument is a value.
@@ -121,7 +121,7 @@ struct SymbolRange {
 
 struct ExportedProgram {
   std::vector<ExportedValue> values;
-  std::vector<Step> steps;
+  std::vector<ExportedStep> steps;
   std::vector<ExportedWeight> weights;
   std::vector<ExportedInput> inputs;
   std::vector<ValueId> outputs;

@@ -46,7 +46,7 @@ std::vector<std::string> modules_of(const Json& node) {
 }
 
 // "torch.ops.aten.add_.Tensor" is add, in place. Python's own arithmetic on sizes has other names.
-void name_op(std::string_view target, Step& step) {
+void name_op(std::string_view target, ExportedStep& step) {
   constexpr std::string_view aten = "torch.ops.aten.";
   if (!target.starts_with(aten)) {
     step.op = target;
@@ -129,7 +129,7 @@ Argument GraphReader::read_argument(const Json& argument) const {
   return {std::move(items)};
 }
 
-void GraphReader::read_results(const Json& argument, Step& step, const std::string& user) {
+void GraphReader::read_results(const Json& argument, ExportedStep& step, const std::string& user) {
   const auto add = [&](const Json& item) {
     const char* key = item.contains("name") ? "name" : "as_name";
     step.results.push_back(item.contains(key) ? std::optional(define(item.at(key), user))
@@ -180,7 +180,7 @@ void GraphReader::read_node(const Json& node) {
   // Each op's result has the type that autocast gave it.
   if (target == "torch.ops.higher_order.wrap_with_autocast") return read_region(node, 4, false);
 
-  Step step{.op = {}, .modules = modules_of(node)};
+  ExportedStep step{.op = {}, .modules = modules_of(node)};
   const std::string user = step.modules.empty() ? "the top module" : step.modules.back();
   name_op(target, step);
   for (const Json& input : node.at("inputs"))

@@ -32,7 +32,7 @@ class GraphReader {
  private:
   Argument read_item(std::string_view kind, const Json& item) const;
   void read_node(const Json& node);
-  void read_results(const Json& argument, Step& step, const std::string& user);
+  void read_results(const Json& argument, ExportedStep& step, const std::string& user);
   /// For `no_grad` and `autocast`, whose ops become this graph's own.
   void read_region(const Json& node, std::size_t graph_at, bool stops_gradients);
 

@@ -123,12 +123,12 @@ OpResults unfolded(const OpCall& c) {
   return x.rank() == 3 ? reshape(y, {rows, windows}) : reshape(y, {x.size(0), rows, windows});
 }
 
-const char* unless_planes(const Step& step, const std::vector<ExportedValue>& values) {
+const char* unless_planes(const ExportedStep& step, const std::vector<ExportedValue>& values) {
   const std::optional<ValueId> weight = step.value("weight");
   return weight && values[*weight].rank() > 4 ? "three axes of space" : nullptr;
 }
 
-const char* unless_running_are_only_read(const Step& step,
+const char* unless_running_are_only_read(const ExportedStep& step,
                                          const std::vector<ExportedValue>& /*values*/) {
   return step.number("use_input_stats") != 0.0 && step.value("running_mean") ? "running statistics"
                                                                              : nullptr;

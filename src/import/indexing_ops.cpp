@@ -59,7 +59,8 @@ OpResults with_values_put(const OpCall& c) {
 }
 
 // What a mask selects has a size that depends on its values. It can only be overwritten.
-const char* unless_sizes_are_known(const Step& step, const std::vector<ExportedValue>& values) {
+const char* unless_sizes_are_known(const ExportedStep& step,
+                                   const std::vector<ExportedValue>& values) {
   int indices = 0, masks = 0;
   if (const Argument* all = step.find("indices")) {
     all->for_each_value([&](ValueId each) {
@@ -128,7 +129,7 @@ std::vector<AtenOp> indexing_ops() {
   // clang-format off
   return {
     {"embedding", "weight indices padding_idx sparse scale_grad_by_freq", looked_up, never,
-     [](const Step& step, const auto&) { return step.number("scale_grad_by_freq").value_or(0) != 0 ? "scale_grad_by_freq" : nullptr; }},
+     [](const ExportedStep& step, const auto&) { return step.number("scale_grad_by_freq").value_or(0) != 0 ? "scale_grad_by_freq" : nullptr; }},
     {"index _unsafe_index", "self indices", indexed, never, unless_sizes_are_known},
     {"index_put", "self indices values accumulate", with_values_put, never, unless_sizes_are_known},
     {"index_select", "self dim index", TROUPE_GIVES(index_select(c.tensor(), c.axis(), reshape_or_copy(c.tensor("index"), {-1})))},
@@ -138,7 +139,7 @@ std::vector<AtenOp> indexing_ops() {
     {"scatter", "self dim index src value", scattered},
     {"scatter_add", "self dim index src", TROUPE_GIVES(scatter_add(c.typed(), c.axis(), c.tensor("index"), c.typed("src")))},
     {"one_hot", "self num_classes", TROUPE_GIVES(one_hot(c.tensor(), c.integer("num_classes"))), never,
-     [](const Step& step, const auto&) { return step.find("num_classes") == nullptr || step.number("num_classes").value_or(0) < 0 ? "no num_classes" : nullptr; }},
+     [](const ExportedStep& step, const auto&) { return step.find("num_classes") == nullptr || step.number("num_classes").value_or(0) < 0 ? "no num_classes" : nullptr; }},
   };
   // clang-format on
 }

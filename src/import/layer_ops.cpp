@@ -125,7 +125,7 @@ std::vector<AtenOp> layer_ops() {
     {"layer_norm native_layer_norm rms_norm", "input normalized_shape weight bias eps", normalised_rows},
     {"_weight_norm", "v g dim", with_norm_set},
     {"scaled_dot_product_attention", "query key value attn_mask dropout_p is_causal scale enable_gqa", attended, never,
-     [](const Step& step, const auto& values) { const auto q = step.value("query"); return q && values[*q].rank() > 4 ? "more than four axes" : nullptr; }},
+     [](const ExportedStep& step, const auto& values) { const auto q = step.value("query"); return q && values[*q].rank() > 4 ? "more than four axes" : nullptr; }},
     {"troupe.rotary", "self positions frequencies", turned},
   };
   // clang-format on

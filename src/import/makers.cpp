@@ -6,12 +6,12 @@
 namespace troupe::detail {
 
 Makers::Makers(const ExportedProgram& program) : program_(program), steps_(program.values.size()) {
-  for (const Step& step : program.steps) {
+  for (const ExportedStep& step : program.steps) {
     if (step.results.size() == 1 && is_steady(step)) steps_[step.results[0].value_or(0)] = &step;
   }
 }
 
-bool Makers::is_steady(const Step& step) const {
+bool Makers::is_steady(const ExportedStep& step) const {
   bool steady = std::ranges::all_of(step.results, [&](const std::optional<ValueId>& result) {
     return result && !program_.values[*result].is_written;
   });
@@ -20,12 +20,12 @@ bool Makers::is_steady(const Step& step) const {
   return steady;
 }
 
-const Step* Makers::of(std::optional<ValueId> value, std::string_view op) const {
-  const Step* step = value ? steps_[*value] : nullptr;
+const ExportedStep* Makers::of(std::optional<ValueId> value, std::string_view op) const {
+  const ExportedStep* step = value ? steps_[*value] : nullptr;
   return step != nullptr && step->op == op ? step : nullptr;
 }
 
-bool Makers::changes_nothing(const Step& step, bool any_type) const {
+bool Makers::changes_nothing(const ExportedStep& step, bool any_type) const {
   if (!step.value("self")) return false;
   const ExportedValue &in = (*this)[step.value("self")], &out = (*this)[step.results[0]];
   if (in.sizes != out.sizes ||
@@ -44,8 +44,8 @@ std::optional<ValueId> Makers::origin(std::optional<ValueId> value, bool any_typ
   return value;
 }
 
-const Step* Makers::behind(const Step* step, std::string_view argument, std::string_view op,
-                           bool any_type) const {
+const ExportedStep* Makers::behind(const ExportedStep* step, std::string_view argument,
+                                   std::string_view op, bool any_type) const {
   return step != nullptr ? of(origin(step->value(argument), any_type), op) : nullptr;
 }
 

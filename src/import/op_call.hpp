@@ -13,7 +13,7 @@ using Computed = std::variant<std::monostate, Tensor, Scalar>;
 /// Each of these throws if an argument is missing with no default, or of another kind.
 class OpCall {
  public:
-  OpCall(const Step& step, const std::vector<ExportedValue>& exported,
+  OpCall(const ExportedStep& step, const std::vector<ExportedValue>& exported,
          const std::vector<Computed>& computed, const Group& group)
       : step(step), group(group), exported_(exported), computed_(computed) {}
 
@@ -60,7 +60,7 @@ class OpCall {
     return x.dtype() == type ? x : cast(x, type);
   }
 
-  const Step& step;
+  const ExportedStep& step;
   /// Where new tensors go.
   const Group& group;
 

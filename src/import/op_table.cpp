@@ -28,7 +28,7 @@ const AtenOp* find_op(const std::string& name) {
   return found != table.end() ? &found->second : nullptr;
 }
 
-std::optional<std::string> what_is_lacking(const Step& step,
+std::optional<std::string> what_is_lacking(const ExportedStep& step,
                                            const std::vector<ExportedValue>& values) {
   if (step.kind == nullptr ||
       (step.is_in_place && (step.kind->views == AtenOp::Views::always || !step.subject())))

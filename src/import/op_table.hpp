@@ -25,13 +25,14 @@ struct AtenOp {
   OpResults (*run)(const OpCall& call);
   Views views = Views::never;
   /// Says what is lacking, for a form of the op that it cannot run. Otherwise it gives null.
-  const char* (*lacks)(const Step& step, const std::vector<ExportedValue>& values) = nullptr;
+  const char* (*lacks)(const ExportedStep& step,
+                       const std::vector<ExportedValue>& values) = nullptr;
 };
 
 /// Null if there is none.
 const AtenOp* find_op(const std::string& name);
 /// Empty if the step can run. Otherwise, text to put after its name.
-std::optional<std::string> what_is_lacking(const Step& step,
+std::optional<std::string> what_is_lacking(const ExportedStep& step,
                                            const std::vector<ExportedValue>& values);
 
 std::vector<std::string> split_text(std::string_view text, char separator);

@@ -16,24 +16,24 @@ class Makers {
   explicit Makers(const ExportedProgram& program);
 
   /// Null unless such a step of this op makes it.
-  const Step* of(std::optional<ValueId> value, std::string_view op) const;
+  const ExportedStep* of(std::optional<ValueId> value, std::string_view op) const;
   /// An earlier value with the same shape and elements: it goes back through conversions to the
   /// same type, whole slices and the like. With `any_type`, also through those between floating
   /// types.
   std::optional<ValueId> origin(std::optional<ValueId> value, bool any_type = false) const;
   /// `of` the `origin` of a step's argument.
-  const Step* behind(const Step* step, std::string_view argument, std::string_view op,
-                     bool any_type = false) const;
-  bool is_steady(const Step& step) const;
+  const ExportedStep* behind(const ExportedStep* step, std::string_view argument,
+                             std::string_view op, bool any_type = false) const;
+  bool is_steady(const ExportedStep& step) const;
   const ExportedValue& operator[](std::optional<ValueId> value) const {
     return program_.values[value.value_or(0)];
   }
 
  private:
-  bool changes_nothing(const Step& step, bool any_type) const;
+  bool changes_nothing(const ExportedStep& step, bool any_type) const;
 
   const ExportedProgram& program_;
-  std::vector<const Step*> steps_;
+  std::vector<const ExportedStep*> steps_;
 };
 
 /// Spelled-out RMS norms and rotary embeddings become troupe's ops, and key heads are not repeated.

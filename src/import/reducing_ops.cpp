@@ -110,7 +110,7 @@ OpResults class_loss(const OpCall& c) {
       .loss;
 }
 
-const char* unless_labels(const Step& step, const std::vector<ExportedValue>& values) {
+const char* unless_labels(const ExportedStep& step, const std::vector<ExportedValue>& values) {
   const std::optional<ValueId> target = step.value("target");
   return target && is_floating(values[*target].type) ? "probabilities as targets" : nullptr;
 }

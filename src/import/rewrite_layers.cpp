@@ -11,14 +11,16 @@ namespace {
 constexpr std::array<std::array<const char*, 2>, 2> either_order{
     {{"self", "other"}, {"other", "self"}}};
 
-void become(Step& step, const std::string& op, decltype(Step::arguments) arguments) {
+void become(ExportedStep& step, const std::string& op,
+            decltype(ExportedStep::arguments) arguments) {
   step.op = op;
   step.kind = find_op(op);
   step.arguments = std::move(arguments);
 }
 
 // Whether the step's `dim` is this axis alone, counted from the end.
-bool is_along(const Makers& makers, const Step* step, int from_end, std::string_view name = "dim") {
+bool is_along(const Makers& makers, const ExportedStep* step, int from_end,
+              std::string_view name = "dim") {
   const Argument* given = step != nullptr ? step->find(name) : nullptr;
   if (given == nullptr) return false;
   if (const auto* list = given->as<Argument::List>())
@@ -28,7 +30,7 @@ bool is_along(const Makers& makers, const Step* step, int from_end, std::string_
                              axis->integer() == makers[step->results[0]].rank() + from_end);
 }
 
-std::vector<ValueId> joined_along_last(const Makers& makers, const Step* cat) {
+std::vector<ValueId> joined_along_last(const Makers& makers, const ExportedStep* cat) {
   std::vector<ValueId> parts;
   if (is_along(makers, cat, -1))
     cat->for_each_operand([&](ValueId part) { parts.push_back(part); });
@@ -36,11 +38,11 @@ std::vector<ValueId> joined_along_last(const Makers& makers, const Step* cat) {
 }
 
 // x * rsqrt(mean(x ** 2, -1) + epsilon)
-void find_rms_norm(const Makers& makers, Step& step) {
+void find_rms_norm(const Makers& makers, ExportedStep& step) {
   for (const auto& [of_x, of_scale] : either_order) {
-    const Step *sum = makers.behind(makers.behind(&step, of_scale, "rsqrt"), "self", "add"),
-               *mean = makers.behind(sum, "self", "mean"),
-               *square = makers.behind(mean, "self", "pow");
+    const ExportedStep *sum = makers.behind(makers.behind(&step, of_scale, "rsqrt"), "self", "add"),
+                       *mean = makers.behind(sum, "self", "mean"),
+                       *square = makers.behind(mean, "self", "pow");
     const std::optional<ValueId> x = makers.origin(step.value(of_x), /*any_type=*/true);
     if (square == nullptr || square->number("exponent") != 2.0 || !is_along(makers, mean, -1) ||
         mean->number("keepdim") != 1.0 || sum->number("other").value_or(-1) < 0 ||
@@ -58,9 +60,9 @@ void find_rms_norm(const Makers& makers, Step& step) {
 }
 
 // The kernel computes in f32 anyway, so the conversions around the norm go too.
-void give_norm_its_gain(const Makers& makers, Step& step) {
+void give_norm_its_gain(const Makers& makers, ExportedStep& step) {
   for (const auto& [of_norm, of_gain] : either_order) {
-    const Step* norm = makers.behind(&step, of_norm, "rms_norm", /*any_type=*/true);
+    const ExportedStep* norm = makers.behind(&step, of_norm, "rms_norm", /*any_type=*/true);
     if (norm == nullptr || norm->find("weight") != nullptr || norm->find("eps") == nullptr ||
         !step.value(of_gain))
       continue;
@@ -84,7 +86,7 @@ void give_norm_its_gain(const Makers& makers, Step& step) {
 std::optional<ValueId> before_stretching(const Makers& makers, std::optional<ValueId> value) {
   for (;;) {
     value = makers.origin(value);
-    const Step* step = makers.of(value, "unsqueeze");
+    const ExportedStep* step = makers.of(value, "unsqueeze");
     for (const char* op : {"expand", "detach"})
       step = step != nullptr ? step : makers.of(value, op);
     if (step == nullptr) return value;
@@ -98,21 +100,21 @@ struct RotaryAngles {
 
 // cat([a, a], -1), where a is [batch, tokens, pairs]: positions[..., None] * frequencies, or the
 // transpose of frequencies[None, :, None] @ positions[:, None].
-RotaryAngles angles_in(const Makers& makers, const Step* cat) {
+RotaryAngles angles_in(const Makers& makers, const ExportedStep* cat) {
   const std::vector<ValueId> halves = joined_along_last(makers, cat);
   if (halves.size() != 2 || halves[0] != halves[1] || makers[halves[0]].rank() != 3) return {};
   const std::vector<ExportedSize>& sizes = makers[halves[0]].sizes;
   RotaryAngles found;
   int single = 2;
-  if (const Step* product = makers.of(makers.origin(halves[0]), "mul")) {
+  if (const ExportedStep* product = makers.of(makers.origin(halves[0]), "mul")) {
     found = {product->value("self"), product->value("other")};
     if (!found.frequencies || makers[found.frequencies].rank() != 1) return {};
-  } else if (const Step* turn = makers.of(makers.origin(halves[0]), "transpose");
+  } else if (const ExportedStep* turn = makers.of(makers.origin(halves[0]), "transpose");
              is_along(makers, turn, -2, "dim0") && is_along(makers, turn, -1, "dim1")) {
-    const Step* outer = makers.behind(turn, "self", "matmul");
+    const ExportedStep* outer = makers.behind(turn, "self", "matmul");
     if (outer == nullptr) return {};
     found = {outer->value("other"), before_stretching(makers, outer->value("self"))};
-    const Step* column = makers.behind(outer, "self", "expand");
+    const ExportedStep* column = makers.behind(outer, "self", "expand");
     if (!is_along(makers,
                   column != nullptr ? makers.behind(column, "self", "unsqueeze")
                                     : makers.behind(outer, "self", "unsqueeze"),
@@ -128,8 +130,9 @@ RotaryAngles angles_in(const Makers& makers, const Step* cat) {
 }
 
 // The table of cosines or sines that a factor spreads over the heads.
-const Step* angles_behind(const Makers& makers, const Step* product, const char* function) {
-  const Step* spread = makers.behind(product, "other", "unsqueeze", /*any_type=*/true);
+const ExportedStep* angles_behind(const Makers& makers, const ExportedStep* product,
+                                  const char* function) {
+  const ExportedStep* spread = makers.behind(product, "other", "unsqueeze", /*any_type=*/true);
   return is_along(makers, spread, -3)
              ? makers.behind(makers.behind(spread, "self", function, /*any_type=*/true), "self",
                              "cat")
@@ -137,10 +140,10 @@ const Step* angles_behind(const Makers& makers, const Step* product, const char*
 }
 
 // x * cos + cat([-x[..., half:], x[..., :half]], -1) * sin
-void find_rotary(const Makers& makers, Step& step) {
-  const Step *plain = makers.behind(&step, "self", "mul"),
-             *crossed = makers.behind(&step, "other", "mul");
-  const Step* table = angles_behind(makers, plain, "cos");
+void find_rotary(const Makers& makers, ExportedStep& step) {
+  const ExportedStep *plain = makers.behind(&step, "self", "mul"),
+                     *crossed = makers.behind(&step, "other", "mul");
+  const ExportedStep* table = angles_behind(makers, plain, "cos");
   const std::vector<ValueId> halves =
       joined_along_last(makers, makers.behind(crossed, "self", "cat"));
   if (table == nullptr || table != angles_behind(makers, crossed, "sin") || halves.size() != 2 ||
@@ -153,7 +156,7 @@ void find_rotary(const Makers& makers, Step& step) {
       in.sizes[3] != makers[table->results[0]].sizes.back() ||
       in.sizes[2] != makers[table->results[0]].sizes[1])
     return;
-  const auto is_half = [&](const Step* part, std::int64_t number) {
+  const auto is_half = [&](const ExportedStep* part, std::int64_t number) {
     return is_along(makers, part, -1) && makers.origin(part->value("self")) == x &&
            makers[part->results[0]].sizes.back().is(in.sizes[3].example / 2) &&
            part->number("step").value_or(1) == 1 && !part->value("start") &&
@@ -173,7 +176,7 @@ void find_rotary(const Makers& makers, Step& step) {
 // repeat_interleave along the heads.
 std::optional<ValueId> unrepeated_heads(const Makers& makers, std::optional<ValueId> repeated) {
   repeated = makers.origin(repeated);
-  const Step* adding = makers.behind(
+  const ExportedStep* adding = makers.behind(
       makers.behind(makers.of(repeated, "reshape"), "self", "expand"), "self", "unsqueeze");
   if (adding == nullptr) adding = makers.of(repeated, "repeat_interleave");
   if (!is_along(makers, adding, -3) || !adding->value("self")) return std::nullopt;
@@ -184,7 +187,7 @@ std::optional<ValueId> unrepeated_heads(const Makers& makers, std::optional<Valu
   return fits ? adding->value("self") : std::nullopt;
 }
 
-void share_key_heads(const Makers& makers, Step& step) {
+void share_key_heads(const Makers& makers, ExportedStep& step) {
   const std::optional<ValueId> keys = unrepeated_heads(makers, step.value("key")),
                                values = unrepeated_heads(makers, step.value("value"));
   if (!keys || !values || makers[keys].sizes[1] != makers[values].sizes[1]) return;
@@ -197,7 +200,7 @@ void share_key_heads(const Makers& makers, Step& step) {
 
 void rewrite_layers(ExportedProgram& program) {
   const Makers makers(program);
-  for (Step& step : program.steps) {
+  for (ExportedStep& step : program.steps) {
     if (step.results.size() != 1 || !makers.is_steady(step)) continue;
     if (step.op == "mul") find_rms_norm(makers, step);
     if (step.op == "mul") give_norm_its_gain(makers, step);

@@ -37,7 +37,7 @@ class MaskFacts {
  public:
   explicit MaskFacts(const Makers& makers) : makers_(makers) {}
 
-  void follow(const Step& step) {
+  void follow(const ExportedStep& step) {
     const ExportedValue& out = makers_[step.results[0]];
     if (out.type != DType::i64 && out.type != DType::boolean) return;
     const std::optional<Ramp> margin = margin_of(step);
@@ -61,13 +61,13 @@ class MaskFacts {
       const ValueId part = makers_.origin(left.back()).value_or(0);
       left.pop_back();
       if (!seen.insert(part).second) continue;
-      const Step* both = makers_.of(part, "__and__");
+      const ExportedStep* both = makers_.of(part, "__and__");
       for (const char* op : {"logical_and", "bitwise_and"})
         both = both != nullptr ? both : makers_.of(part, op);
       const auto is_mask = [&](const char* name) {
         return both->value(name) && makers_[both->value(name)].type == DType::boolean;
       };
-      if (const Step* stretching = makers_.of(part, "expand");
+      if (const ExportedStep* stretching = makers_.of(part, "expand");
           stretching != nullptr && stretching->value("self")) {
         left.push_back(stretching->value("self").value_or(0));
       } else if (both != nullptr && is_mask("self") && is_mask("other")) {
@@ -85,28 +85,28 @@ class MaskFacts {
     const auto found = value ? ramps_.find(*value) : ramps_.end();
     return found != ramps_.end() ? std::optional(found->second) : std::nullopt;
   }
-  std::optional<Ramp> operand(const Step& step, std::string_view name) const {
+  std::optional<Ramp> operand(const ExportedStep& step, std::string_view name) const {
     const std::optional<double> number = step.number(name);
     if (!number) return known(step.value(name));
     return *number == std::trunc(*number) && std::abs(*number) < 0x1p30
                ? std::optional(Ramp{*number})
                : std::nullopt;
   }
-  std::optional<Ramp> combined(const Step& step, double sign) const {
+  std::optional<Ramp> combined(const ExportedStep& step, double sign) const {
     const std::optional<Ramp> a = operand(step, "self"), b = operand(step, "other");
     return a && b && step.find("alpha") == nullptr ? std::optional(a->plus(*b, sign))
                                                    : std::nullopt;
   }
 
   // For a comparison: what is 0 or more just where that is true.
-  std::optional<Ramp> margin_of(const Step& step) const {
+  std::optional<Ramp> margin_of(const ExportedStep& step) const {
     const bool is_order = step.op == "ge" || step.op == "gt" || step.op == "le" || step.op == "lt";
     const std::optional<Ramp> difference = is_order ? combined(step, -1) : std::nullopt;
     if (!difference) return std::nullopt;
     return Ramp{step.op[1] == 't' ? -1.0 : 0.0}.plus(*difference, step.op[0] == 'g' ? 1 : -1);
   }
 
-  std::optional<Ramp> ramp_of(const Step& step, const ExportedValue& out) const {
+  std::optional<Ramp> ramp_of(const ExportedStep& step, const ExportedValue& out) const {
     const std::string& op = step.op;
     if (op == "ones" || op == "new_ones" || op == "ones_like") return Ramp{1};
     if (op == "full") return operand(step, "fill_value");
@@ -124,7 +124,8 @@ class MaskFacts {
     return op == "index" ? looked_up(step, *x) : along_an_axis(step, out, *x);
   }
 
-  std::optional<Ramp> along_an_axis(const Step& step, const ExportedValue& out, Ramp x) const {
+  std::optional<Ramp> along_an_axis(const ExportedStep& step, const ExportedValue& out,
+                                    Ramp x) const {
     const double given = step.number("dim").value_or(step.op == "diff" ? -1 : 0);
     if (std::isnan(given) || given < -out.rank() || given >= out.rank()) return std::nullopt;
     const auto axis = static_cast<int>(given < 0 ? -1 - given : out.rank() - 1 - given);
@@ -145,7 +146,7 @@ class MaskFacts {
   }
 
   // With an index for each axis.
-  std::optional<Ramp> looked_up(const Step& step, const Ramp& x) const {
+  std::optional<Ramp> looked_up(const ExportedStep& step, const Ramp& x) const {
     const Argument* given = step.find("indices");
     const auto* indices = given != nullptr ? given->as<Argument::List>() : nullptr;
     if (indices == nullptr || std::ssize(*indices) != makers_[step.value("self")].rank())
@@ -171,7 +172,7 @@ class MaskFacts {
 void rewrite_masks(ExportedProgram& program) {
   const Makers makers(program);
   MaskFacts facts(makers);
-  for (Step& step : program.steps) {
+  for (ExportedStep& step : program.steps) {
     if (step.results.size() != 1 || !makers.is_steady(step)) continue;
     facts.follow(step);
     const std::optional<ValueId> mask =

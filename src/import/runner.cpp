@@ -65,7 +65,7 @@ std::vector<Computed> Runner::take_inputs(const Tensors& inputs) const {
   return values;
 }
 
-Tensor Runner::finished(const Step& step, const OpCall& call, Tensor result,
+Tensor Runner::finished(const ExportedStep& step, const OpCall& call, Tensor result,
                         const ExportedValue& exported) const {
   if (!fits_sizes(result, exported))
     refuse_exported("its result has the shape {}, which the export did not foresee",
@@ -82,7 +82,8 @@ Tensor Runner::finished(const Step& step, const OpCall& call, Tensor result,
   return meets_a_write && !step.is_view && step.op != "batch_norm" ? clone(result) : result;
 }
 
-void Runner::run_step(const Step& step, std::vector<Computed>& values, const Group& group) const {
+void Runner::run_step(const ExportedStep& step, std::vector<Computed>& values,
+                      const Group& group) const {
   const OpCall call(step, program_.values, values, group);
   OpResults results = step.kind->run(call);
   for (std::size_t i = 0; i < step.results.size(); ++i) {
@@ -107,7 +108,7 @@ std::vector<Computed> Runner::run(std::vector<Computed> values, const Weights& w
     refuse_exported("ImportedModel: with no input and no weight, it has no worker");
   const Group group = first.group();
   for (std::size_t at = 0; at < steps_.size(); ++at) {
-    const Step& step = program_.steps[steps_[at]];
+    const ExportedStep& step = program_.steps[steps_[at]];
     try {
       run_step(step, values, group);
     } catch (const std::exception& error) {

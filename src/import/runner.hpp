@@ -23,8 +23,8 @@ class Runner {
                             const Tensors& beside) const;
 
  private:
-  void run_step(const Step& step, std::vector<Computed>& values, const Group& group) const;
-  Tensor finished(const Step& step, const OpCall& call, Tensor result,
+  void run_step(const ExportedStep& step, std::vector<Computed>& values, const Group& group) const;
+  Tensor finished(const ExportedStep& step, const OpCall& call, Tensor result,
                   const ExportedValue& exported) const;
 
   const ExportedProgram& program_;

@@ -43,7 +43,7 @@ std::vector<std::size_t> layer_starts(const ExportedProgram& program,
   return all;
 }
 
-bool is_size_arithmetic(const ExportedProgram& program, const Step& step) {
+bool is_size_arithmetic(const ExportedProgram& program, const ExportedStep& step) {
   bool reads_tensor = false;
   step.for_each_operand(
       [&](ValueId value) { reads_tensor = reads_tensor || program.values[value].is_tensor; });
@@ -93,7 +93,7 @@ std::vector<std::size_t> steps_of_layer(const ExportedProgram& program, std::siz
                                         std::size_t end, std::set<ValueId>& needed) {
   std::vector<std::size_t> steps;
   for (std::size_t at = end; at-- > 0;) {
-    const Step& step = program.steps[at];
+    const ExportedStep& step = program.steps[at];
     if (at < begin &&
         (!is_size_arithmetic(program, step) || !needed.contains(step.results[0].value_or(0))))
       continue;

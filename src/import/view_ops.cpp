@@ -262,7 +262,7 @@ std::vector<AtenOp> view_ops() {
     {"repeat", "self repeats", TROUPE_GIVES(repeat(c.tensor(), c.integers("repeats")))},
     {"tile", "self dims", tiled},
     {"repeat_interleave", "self repeats dim output_size", interleaved, never,
-     [](const Step& step, const auto& values) { const auto counts = step.value("repeats"); return counts && values[*counts].is_tensor ? "a tensor of counts" : nullptr; }},
+     [](const ExportedStep& step, const auto& values) { const auto counts = step.value("repeats"); return counts && values[*counts].is_tensor ? "a tensor of counts" : nullptr; }},
     {"flip", "self dims", TROUPE_GIVES(flip(c.tensor(), c.axes("dims")))},
     {"roll", "self shifts dims", TROUPE_GIVES(roll(c.tensor(), c.integers("shifts"), c.axes("dims")))},
     {"tril", "self diagonal", TROUPE_GIVES(tril(c.tensor(), c.integer("diagonal", 0)))},

@@ -20,7 +20,7 @@ bool was_contiguous(const ExportedValue& value) {
   return true;
 }
 
-bool is_view_in_pytorch(const Step& step, const std::vector<ExportedValue>& values) {
+bool is_view_in_pytorch(const ExportedStep& step, const std::vector<ExportedValue>& values) {
   using enum AtenOp::Views;
   if (step.is_in_place || !step.subject() || step.results.empty() || step.kind->views == never)
     return false;
@@ -33,7 +33,7 @@ bool is_view_in_pytorch(const Step& step, const std::vector<ExportedValue>& valu
                                         !drops && step.number("copy").value_or(0) == 0);
 }
 
-bool updates_statistics(const Step& step) {
+bool updates_statistics(const ExportedStep& step) {
   return step.op == "batch_norm" && step.number("training").value_or(0) != 0 &&
          step.value("running_mean");
 }
@@ -41,7 +41,7 @@ bool updates_statistics(const Step& step) {
 }  // namespace
 
 void settle_writes(ExportedProgram& program) {
-  std::vector<Step>& steps = program.steps;
+  std::vector<ExportedStep>& steps = program.steps;
   const std::size_t end = steps.size();
   std::vector<std::size_t> last_use(program.values.size());
   for (std::size_t at = 0; at < end; ++at)
@@ -54,7 +54,7 @@ void settle_writes(ExportedProgram& program) {
   std::iota(family.begin(), family.end(), 0);
   std::vector<bool> written(family.size());
   for (std::size_t at = 0; at < end; ++at) {
-    Step& step = steps[at];
+    ExportedStep& step = steps[at];
     step.is_view = is_view_in_pytorch(step, program.values);
     const ValueId first = family.empty() ? 0 : family[step.subject().value_or(0)];
     if (step.is_in_place && last_use[first] <= at) step.is_in_place = false;
@@ -79,8 +79,8 @@ void settle_writes(ExportedProgram& program) {
 void drop_unused_steps(ExportedProgram& program) {
   std::vector<bool> used(program.values.size());
   for (const ValueId output : program.outputs) used[output] = true;
-  std::vector<Step> kept;
-  for (Step& step : program.steps | std::views::reverse) {
+  std::vector<ExportedStep> kept;
+  for (ExportedStep& step : program.steps | std::views::reverse) {
     const auto is_used = [&](const std::optional<ValueId>& result) {
       return result && used[*result];
     };

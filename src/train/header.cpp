@@ -37,7 +37,7 @@ std::optional<Value> count_of_uneven(const ModelWatch& watch, const Tensor& loss
   if (watch.uneven_losses.empty() || !losses.defined()) return std::nullopt;
   for (const auto& [loss, ignored, is_mean, count] : watch.uneven_losses) {
     if (!is_mean && loss.count() == losses.count() &&
-        (loss.count() == 0 || is_same_memory(loss, losses)))
+        (is_empty_here(loss) || is_same_memory(loss, losses)))
       return count();
   }
   const std::optional<std::int64_t> ignored = watch.uneven_losses[0].ignored;
@@ -45,8 +45,8 @@ std::optional<Value> count_of_uneven(const ModelWatch& watch, const Tensor& loss
       ErrorCode::invalid_argument,
       fmt::format(
           "{}: the model's cross_entropy {}, and the model returns something else than "
-          "the loss of each item, so the number of items is unknown; return that, or "
-          "Losses with a count, such as {}, or call set_count",
+          "the loss of each item, so the number of items is unknown; return Losses with a count, "
+          "such as {}, or call set_count",
           trainer_name,
           ignored ? fmt::format("ignores the label {}", *ignored) : "weighs the classes",
           ignored ? fmt::format("sum(labels != {})", *ignored) : "the sum of the labels' weights"));

@@ -1,6 +1,8 @@
 // Frozen parameters and buffers are constants, so the backward pass does nothing for them.
 #include "train/traced_pass.hpp"
 
+#include "api/internal.hpp"
+
 namespace troupe::detail {
 namespace {
 
@@ -64,7 +66,7 @@ void TracedPass::check_losses(const char* who, bool has_trained_weights) const {
   const Tensor& losses = pullback.outputs[0];
   require_of(who, losses.defined() && is_floating(losses.dtype()),
              "the model must return its losses, in a floating type");
-  require_of(who, !has_trained_weights || losses.count() == 0 || pullback.is_traced(0),
+  require_of(who, !has_trained_weights || is_empty_here(losses) || pullback.is_traced(0),
              "the losses depend on no trained weight; take the weights from the model's argument");
 }
 
