@@ -20,7 +20,7 @@ target_link_libraries(_core PRIVATE troupe::troupe)
 target_link_options(_core PRIVATE LINKER:--disable-new-dtags)
 set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN)
 
-foreach(name __init__.py _awaiting.py _habits.py _keywords.py _methods.py _torch.py py.typed)
+foreach(name __init__.py _awaiting.py _habits.py _keywords.py _methods.py _torch.py _export_watch.py py.typed)
   configure_file(troupe/${name} ${package}/${name} COPYONLY)
 endforeach()
 # To nanobind, the names of in-place ops look private.

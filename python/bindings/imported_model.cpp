@@ -22,7 +22,7 @@ nb::typed<nb::list, DataParallel::Layer> layers_of(const ImportedModel& self,
                                                    const OneOrSeveral<std::string>& cuts,
                                                    const Callable& loss) {
   Callbacks callbacks;
-  nb::list layers = nb::cast<nb::list>(nb::cast(self.layers(
+  auto layers = nb::cast<nb::list>(nb::cast(self.layers(
       listed(cuts), to_function<Losses, const Tensors&, const Tensors&>(callbacks.add(loss)))));
   callbacks.give_to(layers[layers.size() - 1]);
   return layers;

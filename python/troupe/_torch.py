@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from troupe._core import ImportedModel, import_model
+from troupe._export_watch import ExportWatch
 
 
 def from_torch(
@@ -39,10 +40,12 @@ def from_torch(
         for each in filter(torch.is_tensor, torch.utils._pytree.tree_leaves((arguments, kwargs))):
             axes = range(min(each.dim(), 1 if each.is_floating_point() else 2))
             free[each] = dict.fromkeys(axes, torch.export.Dim.AUTO)
-    exported = torch.export.export(module, arguments, kwargs, dynamic_shapes=dynamic_shapes)
+    watch = ExportWatch()
+    with watch.watching():
+        exported = torch.export.export(module, arguments, kwargs, dynamic_shapes=dynamic_shapes)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / f"{type(module).__name__}.pt2"
-        torch.export.save(exported, path)
+        torch.export.save(exported, path, extra_files=watch.extra_files())
         return import_model(path)
 
 

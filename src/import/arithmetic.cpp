@@ -131,7 +131,7 @@ class ExpressionParser {
                                               std::chars_format::fixed);
     if (error != std::errc() || std::isdigit(static_cast<unsigned char>(rest_[0])) == 0)
       return call();
-    const std::string_view digits(rest_.data(), end);
+    const std::string_view digits = rest_.substr(0, end - rest_.data());
     rest_.remove_prefix(digits.size());
     return digits.find('.') == std::string_view::npos ? python_arithmetic("trunc", number) : number;
   }
@@ -177,7 +177,7 @@ class ExpressionParser {
 
 Scalar python_arithmetic(std::string_view op, Scalar a, Scalar b) {
   const auto exact = [](Scalar x) {
-    return x.has_integer_type() ? Exact(x.integer()) : Exact(x.real());
+    return x.has_integer_type() ? static_cast<Exact>(x.integer()) : static_cast<Exact>(x.real());
   };
   const Operator& own = python_operators().at(op);
   const Exact result = own.apply(exact(a), exact(b));

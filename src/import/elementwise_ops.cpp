@@ -40,15 +40,35 @@ Tensor weighted_sum(const OpCall& c, std::string_view a, std::string_view b, int
   return sign > 0 ? first + second : first - second;
 }
 
+// A tensor with no axes does not widen the result, but as a factor, it keeps its own range.
+bool has_wide_factor(const OpCall& c) {
+  const auto is_wide = [&](const char* name) {
+    return c.is_tensor(name) && c.tensor(name).rank() == 0 && size_of(c.tensor(name).dtype()) > 2;
+  };
+  return c.type() == DType::f16 && (is_wide("self") || is_wide("other"));
+}
+
 OpResults multiplied(const OpCall& c) {
+  if (has_wide_factor(c))
+    return cast(c.operand_as("self", DType::f32) * c.operand_as("other", DType::f32), c.type());
   return !c.is_tensor("other") && c.real("other") == 1 ? c.typed() : of_two<mul>(c);
+}
+
+// Equal operands share the gradient.
+OpResults extreme_of_two(const OpCall& c) {
+  const bool is_max = c.step.op.starts_with("max");
+  if (!is_floating(c.type())) return is_max ? of_two<maximum>(c) : of_two<minimum>(c);
+  const Tensor a = c.typed(), b = c.typed("other");
+  const Tensor best = is_max ? maximum(a, b) : minimum(a, b);
+  return where(logical_and(a == b, abs(a) < INFINITY), a + ((b - a) / 2), best);
 }
 
 OpResults divided(const OpCall& c) {
   const std::string_view mode = c.text("rounding_mode");
   if (mode == "floor") return of_two<floor_divide>(c);
+  const DType type = has_wide_factor(c) ? DType::f32 : floating_type(c);
   const Tensor quotient =
-      c.operand_as("self", floating_type(c)) / c.operand_as("other", floating_type(c));
+      OpCall::converted(c.operand_as("self", type) / c.operand_as("other", type), floating_type(c));
   return mode == "trunc" ? trunc(quotient) : quotient;
 }
 
@@ -134,8 +154,7 @@ std::vector<AtenOp> elementwise_ops() {
     {"floor_divide", "self other", of_two<floor_divide>},
     {"remainder", "self other", of_two<remainder>},
     {"fmod", "self other", truncated_remainder},
-    {"maximum", "self other", of_two<maximum>},
-    {"minimum", "self other", of_two<minimum>},
+    {"maximum minimum", "self other", extreme_of_two},
     {"pow", "self exponent", TROUPE_GIVES(pow(c.operand_as("self", floating_type(c)), c.operand_as("exponent", floating_type(c))))},
     {"square", "self", TROUPE_GIVES(c.typed() * c.typed())},
     {"addcmul", "self tensor1 tensor2 value", TROUPE_GIVES(axpby(1, c.typed(), c.scalar("value", 1), c.typed("tensor1") * c.typed("tensor2")))},
@@ -162,7 +181,7 @@ std::vector<AtenOp> elementwise_ops() {
     {"relu", "self", of_one<relu>}, {"silu", "self", of_one<silu>}, {"hardswish", "self", of_one<hardswish>},
     {"gelu", "self approximate", TROUPE_GIVES(c.text("approximate") == "tanh" ? gelu(c.typed()) : exact_gelu(c.typed()))},
     {"leaky_relu", "self negative_slope", TROUPE_GIVES(leaky_relu(c.typed(), c.real("negative_slope", 0.01)))},
-    {"elu", "self alpha", TROUPE_GIVES(elu(c.typed(), c.real("alpha", 1)))},
+    {"elu", "self alpha scale", TROUPE_GIVES(c.has("scale") ? elu(c.typed(), c.real("alpha", 1)) * c.real("scale") : elu(c.typed(), c.real("alpha", 1)))},
     {"selu", "self", TROUPE_GIVES(elu(c.typed(), 1.6732632423543772) * 1.0507009873554805)},
     {"softplus", "self beta threshold", TROUPE_GIVES(softplus(c.typed(), c.real("beta", 1), c.real("threshold", 20)))},
     {"log_sigmoid", "self", TROUPE_GIVES(-softplus(-c.typed(), 1, 40))},

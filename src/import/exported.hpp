@@ -107,6 +107,7 @@ struct ExportedWeight {
   std::string entry{};
   std::int64_t offset = 0;
   std::vector<std::int64_t> strides{};
+  bool is_buffer = false;
 };
 
 struct ExportedInput {
@@ -128,6 +129,10 @@ struct ExportedProgram {
   std::vector<SymbolRange> ranges;
   /// What the export has assumed of the inputs, as Python expressions.
   std::vector<std::string> guards;
+  /// The symbols for whose value 1 the module would have taken another branch.
+  std::vector<std::string> not_one;
+  /// Empty if the graph has the module's gradients.
+  std::string why_no_gradient;
 };
 
 }  // namespace troupe::detail

@@ -2,6 +2,7 @@
 #include "import/graph_reader.hpp"
 
 #include <cmath>
+#include <span>
 
 #include <troupe/core/shape.hpp>
 
@@ -148,19 +149,29 @@ void GraphReader::read_region(const Json& node, std::size_t graph_at, bool stops
     return item.at(item.contains("name") ? "name" : "as_name").get<std::string>();
   };
   GraphReader inner(graph, program_, unsupported_);
+  // A write to an outer tensor leaves that tensor's gradient as it was. So what follows reads the
+  // tensor itself, and not the detached one.
+  std::map<ValueId, ValueId> outer_of;
   for (std::size_t at = graph_at + 1; const Json& input : graph.at("inputs")) {
     Argument outer = read_argument(given.at(at++).at("arg"));
     if (const auto* tensor = outer.as<Argument::Reference>();
         stops_gradients && tensor != nullptr && program_.values[tensor->value].is_tensor) {
-      program_.values.push_back(ExportedValue(program_.values[tensor->value]));
+      program_.values.push_back(program_.values[tensor->value]);
       const ValueId detached = program_.values.size() - 1;
       program_.steps.push_back(
           {"detach", {{"self", outer}}, {detached}, modules_of(node), find_op("detach")});
+      outer_of[detached] = tensor->value;
       outer = reference_to(detached);
     }
     inner.names_[name_in(input)] = std::move(outer);
   }
+  const std::size_t first_step = program_.steps.size();
   inner.read_nodes();
+  for (const ExportedStep& step : std::span(program_.steps).subspan(first_step)) {
+    const auto written = outer_of.find(step.subject().value_or(0));
+    if (step.is_in_place && written != outer_of.end() && !step.results.empty() && step.results[0])
+      outer_of[step.results[0].value_or(0)] = written->second;
+  }
   Json results = node.at("outputs");
   if (results.size() == 1 && results[0].contains("as_tensors")) {
     const Json listed = results[0].at("as_tensors");
@@ -168,8 +179,12 @@ void GraphReader::read_region(const Json& node, std::size_t graph_at, bool stops
     for (const Json& each : listed) results.push_back({{"as_tensor", each}});
   }
   for (std::size_t at = 0; const Json& output : graph.at("outputs")) {
-    if (const Json& own = results.at(at++); !own.contains("as_none"))
-      names_[name_in(own)] = inner.read_argument(output);
+    const Json& own = results.at(at++);
+    if (own.contains("as_none")) continue;
+    const Argument result = inner.read_argument(output);
+    const auto* tensor = result.as<Argument::Reference>();
+    const auto outer = tensor != nullptr ? outer_of.find(tensor->value) : outer_of.end();
+    names_[name_in(own)] = outer != outer_of.end() ? reference_to(outer->second) : result;
   }
 }
 

@@ -16,8 +16,8 @@ struct IndexedAxes {
       return std::cmp_less(axis, given.size()) && given[axis].defined();
     };
     std::ranges::copy_if(given, std::back_inserter(indices), &Tensor::defined);
-    const auto others = std::ranges::stable_partition(order, is_indexed);
-    const auto count = others.begin() - order.begin();
+    std::ranges::sort(order, {}, [&](int axis) { return std::pair(!is_indexed(axis), axis); });
+    const auto count = std::ranges::count_if(order, is_indexed);
     if (count == 0 || count != std::ssize(indices))
       refuse_exported("the indices do not fit the axes");
     if (order[count - 1] - order[0] + 1 == count) {

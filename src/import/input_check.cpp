@@ -131,6 +131,7 @@ void check_guard(const ExportedProgram& program, const Tensors& inputs, const st
                         error.what());
   }
   std::vector<std::string> shapes;
+  shapes.reserve(inputs.size());
   for (const ExportedInput& each : program.inputs)
     shapes.push_back(each.name + " is " + to_string(inputs[shapes.size()].shape()));
   refuse_exported("the export has assumed that {}{}, and {}; export with an example of such shapes",
@@ -141,8 +142,8 @@ void check_guard(const ExportedProgram& program, const Tensors& inputs, const st
 
 void check_inputs(const ExportedProgram& program, const Tensors& inputs) {
   if (inputs.size() != program.inputs.size()) {
-    std::vector<std::string> names;
-    for (const ExportedInput& each : program.inputs) names.push_back(each.name);
+    std::vector<std::string> names(program.inputs.size());
+    std::ranges::transform(program.inputs, names.begin(), &ExportedInput::name);
     refuse_exported("it takes {} inputs ({}), but is given {}", names.size(),
                     fmt::join(names, ", "), inputs.size());
   }
@@ -159,6 +160,13 @@ void check_inputs(const ExportedProgram& program, const Tensors& inputs) {
   }
   if (is_as_example) return;
   check_ranges(program.ranges, symbols);
+  for (const std::string& symbol : program.not_one) {
+    if (const auto found = symbols.find(symbol); found != symbols.end() && found->second.value == 1)
+      refuse_exported(
+          "{} has the size {}, for which the module takes another branch than the export has; "
+          "export with an example of that size",
+          found->second.from.text(), found->second.from.size);
+  }
   for (const std::string& guard : program.guards) check_guard(program, inputs, guard);
 }
 

@@ -101,8 +101,8 @@ OpResults attended(const OpCall& c) {
 
 // For `rewrite_rotary`. The input is [batch, heads, tokens, size].
 OpResults turned(const OpCall& c) {
-  const Tensor x = transpose(c.tensor(), 1, 2), positions = c.tensor("positions");
-  return transpose(rotary(x, reshape_or_copy(positions, {-1, x.size(1)}),
+  const Tensor x = transpose(c.tensor(), 1, 2);
+  return transpose(rotary(x, reshape_or_copy(c.tensor("positions"), {-1, x.size(1)}),
                           {.frequencies = c.tensor("frequencies")}),
                    1, 2);
 }

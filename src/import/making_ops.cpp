@@ -72,6 +72,8 @@ std::vector<AtenOp> making_ops() {
     {"eye", "n m dtype", identity_matrix},
     {"rand rand_like uniform", "self size dtype from to", TROUPE_GIVES(random_(unfilled(c), Uniform{c.real("from", 0), c.real("to", 1)}))},
     {"randn randn_like", "self size dtype", TROUPE_GIVES(random_(unfilled(c), Normal{}))},
+    {"normal", "self mean std", TROUPE_GIVES(random_(unfilled(c), Normal{c.real("mean", 0), c.real("std", 1)})), never,
+     [](const ExportedStep& step, const auto&) { return step.is_in_place ? nullptr : "a new result"; }},
     {"bernoulli", "self p", drawn_by_chance},
     {"dropout feature_dropout", "input self p train", dropped, if_unchanged},
 

@@ -17,7 +17,7 @@ const AtenOp* find_op(const std::string& name) {
   static const std::map<std::string, AtenOp> table = [] {
     std::map<std::string, AtenOp> all;
     for (const auto part : {size_ops, elementwise_ops, making_ops, view_ops, indexing_ops,
-                            reducing_ops, layer_ops, image_ops, recurrent_ops}) {
+                            reducing_ops, loss_ops, layer_ops, image_ops, recurrent_ops}) {
       for (const AtenOp& op : part()) {
         for (const std::string& own : split_text(op.names, ' ')) all.emplace(own, op);
       }

@@ -44,6 +44,7 @@ std::vector<AtenOp> making_ops();
 std::vector<AtenOp> view_ops();
 std::vector<AtenOp> indexing_ops();
 std::vector<AtenOp> reducing_ops();
+std::vector<AtenOp> loss_ops();
 std::vector<AtenOp> layer_ops();
 std::vector<AtenOp> image_ops();
 std::vector<AtenOp> recurrent_ops();

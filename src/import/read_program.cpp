@@ -67,6 +67,7 @@ class SignatureReader {
     for (const Json& input : signature.at("input_specs")) read_input(input);
     graph_.read_nodes();
     for (const Json& output : outputs) read_output(output);
+    note_used_positions();
   }
 
   ExportedProgram program;
@@ -81,7 +82,7 @@ class SignatureReader {
       if (!program.values.back().is_tensor) refuse_exported("the input {} is no tensor", name);
     } else if (kind == "parameter" || kind == "buffer" || kind == "tensor_constant") {
       read_weight(spec.at("arg").at("name"), spec.at(kind + "_name"), kind == "parameter",
-                  kind == "parameter" || spec.value("persistent", false));
+                  kind == "parameter" || spec.value("persistent", false), kind == "buffer");
     } else if (kind != "constant_input" && !spec.at("arg").contains("as_none")) {
       archive_.file().fail(
           "an input is a dynamic number or an object; pass a tensor, or fix it at the export");
@@ -89,7 +90,7 @@ class SignatureReader {
   }
 
   void read_weight(const std::string& placeholder, const std::string& name, bool is_parameter,
-                   bool is_in_state_dict) {
+                   bool is_in_state_dict, bool is_buffer) {
     const auto found = stored_.find(name);
     if (found == stored_.end()) refuse_exported("it has no values for {}", name);
     const auto& [folder, payload] = found->second;
@@ -106,7 +107,8 @@ class SignatureReader {
                           is_parameter && description.at("requires_grad") == false,
                           folder + payload.at("path_name").get<std::string>(),
                           read_integer(description.at("storage_offset").at("as_int")),
-                          value.strides};
+                          value.strides,
+                          is_buffer};
     if (unsupported.empty()) require_within_entry(weight, value);
     const std::string place =
         fmt::format("{} {} {} {} {}", weight.entry, weight.offset, description.at("sizes").dump(),
@@ -131,7 +133,8 @@ class SignatureReader {
       last += (size - 1) * static_cast<double>(weight.strides[axis]);
       count *= size;
     }
-    const auto room = static_cast<double>(archive_.size_of(weight.entry) / size_of(value.type));
+    const std::uint64_t elements = archive_.size_of(weight.entry) / size_of(value.type);
+    const auto room = static_cast<double>(elements);
     // A buffer may be a broadcast.
     constexpr double most_repeated = 0x1p28;
     if (!is_sound || (count != 0 && last >= room) || count > std::max(room, most_repeated))
@@ -150,7 +153,7 @@ class SignatureReader {
         return std::ranges::count(each.names, own.at("buffer_name").get<std::string>()) != 0;
       });
       if (buffer == program.weights.end()) refuse_exported("it writes a buffer that it lacks");
-      program.values.push_back(ExportedValue(program.values[buffer->value]));
+      program.values.push_back(program.values[buffer->value]);
       program.steps.push_back(
           {.op = "copy",
            .arguments = {{"self", reference_to(buffer->value)},
@@ -163,12 +166,38 @@ class SignatureReader {
     }
   }
 
+  // A pool's positions are among its results even where nothing asks for them.
+  void note_used_positions() {
+    std::set<ValueId> used(program.outputs.begin(), program.outputs.end());
+    for (const ExportedStep& step : program.steps | std::views::reverse) {
+      step.for_each_operand([&](ValueId value) { used.insert(value); });
+      if (step.op.find("max_pool") != std::string::npos && step.results.size() > 1 &&
+          step.results[1] && used.contains(step.results[1].value_or(0)))
+        unsupported["a pool with return_indices"].insert(
+            step.modules.empty() ? "the top module" : step.modules.back());
+    }
+  }
+
   const Archive& archive_;
   GraphReader graph_;
   /// By name: the folder, and the description.
   std::map<std::string, std::pair<std::string, Json>> stored_;
   std::map<std::string, std::size_t> by_place_;
 };
+
+// `from_torch` writes the notes.
+void read_what_was_lost(const Archive& archive, const Json& whole, ExportedProgram& program) {
+  if (whole.value("verifiers", Json::array()) == Json::array({"ATEN"}))
+    program.why_no_gradient =
+        "run_decompositions has taken any detach and no_grad out of it; export it without that";
+  if (!archive.has("extra/troupe.json")) return;
+  const Json notes = json_in(archive, "extra/troupe.json");
+  notes.at("not_one").get_to(program.not_one);
+  if (const auto names = notes.at("own_backward").get<std::vector<std::string>>(); !names.empty())
+    program.why_no_gradient = fmt::format(
+        "the export has lost the backward method of {}; write that with plain ops and detach",
+        fmt::join(names, ", "));
+}
 
 std::string listed(const Unsupported& unsupported) {
   std::string text = "troupe cannot run these parts of the model; write them with other ops:";
@@ -203,6 +232,7 @@ ExportedProgram read_program(const Archive& archive) {
       reader.program.ranges.push_back(
           {symbol, bound(range.at("min_val")), bound(range.at("max_val"))});
     reader.program.guards = whole.value("guards_code", std::vector<std::string>());
+    read_what_was_lost(archive, whole, reader.program);
     return std::move(reader.program);
   } catch (const Json::exception& error) {
     damage = error.what();

@@ -1,4 +1,4 @@
-// ATen's reductions, its orderings, and its losses.
+// ATen's reductions and orderings.
 #include <cmath>
 
 #include "import/op_table.hpp"
@@ -40,8 +40,7 @@ Tensor extreme_over(const OpCall& c, bool is_max) {
 
 OpResults extreme_of(const OpCall& c) {
   const bool is_max = c.step.op == "max";
-  if (c.has("other"))
-    return (is_max ? maximum : minimum)(c.operand("self"), c.operand("other"), {});
+  if (c.has("other")) return find_op("maximum")->run(c);
   if (!c.has("dim")) return extreme_over(c, is_max);
   if (is_max) return max_with_position(c.tensor(), one_axis(c));
   return Ranked{min(c.tensor(), one_axis(c)), argmin(c.tensor(), one_axis(c))};
@@ -87,34 +86,6 @@ OpResults similarity(const OpCall& c) {
   return sum(product, axis) / (length(a) * length(b));
 }
 
-LossReduction reduction_of(const OpCall& c) {
-  const std::int64_t number = c.integer("reduction", 1);
-  return number == 0 ? LossReduction::none : number == 1 ? LossReduction::mean : LossReduction::sum;
-}
-
-Tensor reduced_as_asked(const OpCall& c, const Tensor& losses) {
-  const LossReduction how = reduction_of(c);
-  return how == LossReduction::none   ? losses
-         : how == LossReduction::mean ? mean(losses)
-                                      : sum(losses);
-}
-
-OpResults class_loss(const OpCall& c) {
-  Tensor logits = c.tensor();
-  for (int axis = 1; axis + 1 < logits.rank(); ++axis) logits = transpose(logits, axis, axis + 1);
-  return cross_entropy(logits, c.tensor("target"),
-                       {.ignore = c.integer("ignore_index", -100),
-                        .weight = c.tensor_as("weight", logits.dtype()),
-                        .label_smoothing = c.real("label_smoothing", 0),
-                        .reduction = reduction_of(c)})
-      .loss;
-}
-
-const char* unless_labels(const ExportedStep& step, const std::vector<ExportedValue>& values) {
-  const std::optional<ValueId> target = step.value("target");
-  return target && is_floating(values[*target].type) ? "probabilities as targets" : nullptr;
-}
-
 }  // namespace
 
 std::vector<AtenOp> reducing_ops() {
@@ -136,12 +107,6 @@ std::vector<AtenOp> reducing_ops() {
     {"sort", "self stable dim descending", TROUPE_GIVES(sort(c.tensor(), c.axis("dim", -1), c.flag("descending")))},
     {"argsort", "self stable dim descending", TROUPE_GIVES(argsort(c.tensor(), c.axis("dim", -1), c.flag("descending")))},
     {"cosine_similarity", "x1 x2 dim eps", similarity},
-
-    {"cross_entropy_loss", "self target weight reduction ignore_index label_smoothing", class_loss, AtenOp::Views::never, unless_labels},
-    {"mse_loss", "self target reduction", TROUPE_GIVES(reduced_as_asked(c, pow(c.typed() - c.typed("target"), 2)))},
-    {"l1_loss", "self target reduction", TROUPE_GIVES(reduced_as_asked(c, abs(c.typed() - c.typed("target"))))},
-    {"binary_cross_entropy_with_logits", "self target weight pos_weight reduction",
-     TROUPE_GIVES(binary_cross_entropy_with_logits(c.tensor(), c.typed("target"), {c.tensor_as("weight", c.type()), c.tensor_as("pos_weight", c.type()), reduction_of(c)}))},
   };
   // clang-format on
 }

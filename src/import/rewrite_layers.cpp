@@ -161,7 +161,7 @@ void find_rotary(const Makers& makers, ExportedStep& step) {
            makers[part->results[0]].sizes.back().is(in.sizes[3].example / 2) &&
            part->number("step").value_or(1) == 1 && !part->value("start") &&
            part->number("start").value_or(0) ==
-               static_cast<double>(number * in.sizes[3].example / 2);
+               static_cast<double>(number * in.sizes[3].example) / 2;
   };
   if (!is_half(makers.behind(makers.of(halves[0], "neg"), "self", "slice"), 1) ||
       !is_half(makers.of(halves[1], "slice"), 0))

@@ -28,6 +28,13 @@ Tensor checked_weight(const Weights& weights, const std::string& name,
   return weight;
 }
 
+Tensor refusing_gradients(const Tensor& x, const std::string& why) {
+  const auto rule = [why](const Tensors&, const Tensors&, const Tensors&) -> Tensors {
+    refuse_exported("ImportedModel: it has no gradients, since {}", why);
+  };
+  return with_gradient([](const Tensors& own) { return own; }, rule, {x})[0];
+}
+
 }  // namespace
 
 Runner::Runner(const ExportedProgram& program, std::vector<std::size_t> steps,
@@ -122,7 +129,11 @@ std::vector<Computed> Runner::run(std::vector<Computed> values, const Weights& w
   }
   std::vector<Computed> results;
   results.reserve(results_.size());
-  for (const ValueId value : results_) results.push_back(values[value]);
+  for (const ValueId value : results_) {
+    Tensor* result = std::get_if<Tensor>(&results.emplace_back(values[value]));
+    if (result != nullptr && !program_.why_no_gradient.empty() && is_floating(result->dtype()))
+      *result = refusing_gradients(*result, program_.why_no_gradient);
+  }
   return results;
 }
 

@@ -71,8 +71,9 @@ void settle_writes(ExportedProgram& program) {
   for (ValueId value = 0; value < family.size(); ++value)
     program.values[value].is_written = written[family[value]];
   for (const ExportedWeight& weight : program.weights) {
-    if (weight.is_parameter && program.values[weight.value].is_written)
-      refuse_exported("the model writes its parameter {}; make that a buffer", weight.names[0]);
+    if (!weight.is_buffer && program.values[weight.value].is_written)
+      refuse_exported("the model writes its {} {}; make that a buffer",
+                      weight.is_parameter ? "parameter" : "attribute", weight.names[0]);
   }
 }
 

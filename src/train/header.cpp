@@ -46,10 +46,11 @@ std::optional<Value> count_of_uneven(const ModelWatch& watch, const Tensor& loss
       fmt::format(
           "{}: the model's cross_entropy {}, and the model returns something else than "
           "the loss of each item, so the number of items is unknown; return Losses with a count, "
-          "such as {}, or call set_count",
+          "such as {}, or call set_count{}",
           trainer_name,
           ignored ? fmt::format("ignores the label {}", *ignored) : "weighs the classes",
-          ignored ? fmt::format("sum(labels != {})", *ignored) : "the sum of the labels' weights"));
+          ignored ? fmt::format("sum(labels != {})", *ignored) : "the sum of the labels' weights",
+          watch.uneven_losses[0].is_mean ? ", or give cross_entropy the reduction none" : ""));
 }
 
 Value count_of_items(const ModelWatch& watch, const Pullback& pass,

@@ -25,6 +25,7 @@ FAMILIES = {
         x.shape[0] ** 0.5 * x / (x.shape[0] // 2 + x.numel() % 5)
     """,
     "activations": """
+        x.maximum(x.detach()) + torch.min(2 * x.detach(), 2 * x); x.clone().normal_(2, 0)
         F.gelu(x, approximate="tanh"); F.leaky_relu(x, 0.2); F.elu(x, 2); F.selu(x)
         F.softplus(x, 2); F.logsigmoid(x); F.mish(x); F.hardtanh(x); F.relu6(4 * x)
         F.hardsigmoid(2 * x); F.hardswish(2 * x); F.threshold(x, 0.5, 2); F.prelu(x, y[0, :4])
@@ -65,6 +66,10 @@ FAMILIES = {
         F.cosine_similarity(x, y, -1); F.mse_loss(x, x * y); F.l1_loss(x, x * y, reduction="sum")
         F.cross_entropy(x[..., 0].mT, i, y[0].abs().detach(), ignore_index=2, label_smoothing=0.1)
         F.binary_cross_entropy_with_logits(x, (x * y).sigmoid(), reduction="none")
+        F.nll_loss(x[..., 0].mT, i, y[0].abs().detach(), ignore_index=2); F.nll_loss(y[:4], i[0])
+        F.cross_entropy(x, (x * y).softmax(1), y[0, :4].abs().detach(), label_smoothing=0.1)
+        F.smooth_l1_loss(x, x * y, beta=0.5); F.huber_loss(x, x * y, "none", 2.0)
+        F.kl_div(x, y.exp() * x.exp(), reduction="sum"); F.kl_div(x, x * y, log_target=True)
     """,
     "layers": """
         x @ y; y.mv(y[0]); y[0].dot(y[1]); y[0].outer(y[1]); i @ i.T

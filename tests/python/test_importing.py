@@ -116,7 +116,10 @@ def test_training_on_a_layout_gives_pytorchs_weights(four, layout):
     torch.testing.assert_close(trained.state_dict(), module.state_dict())
 
 
-def test_batch_norm_in_training_updates_its_buffers_over_all_replicas(four):
+@pytest.mark.parametrize(
+    "layout", [{"whole_batch": True}, {"tensor_workers": 4, "distribute": {"*.0.convolution.*": 0}}]
+)
+def test_batch_norm_in_training_updates_its_buffers_on_a_group(four, layout):
     module, inputs = architectures.architecture("resnet")
     model = troupe.from_torch(module.train(), inputs(2))
     trainer = troupe.DataParallel(
@@ -124,7 +127,7 @@ def test_batch_norm_in_training_updates_its_buffers_over_all_replicas(four):
         model.parameters(),
         lambda weights, shard: model(weights, shard)[1].sum(axis=(1, 2, 3)),
         buffers=model.buffers(),
-        whole_batch=True,
+        **layout,
     )
     optimiser = torch.optim.SGD(module.parameters(), 0.01, momentum=0.9)
     for given in map(inputs, (6, 6, 6)):
@@ -160,6 +163,66 @@ def test_bad_use_is_named(worker, tmp_path):
     torch.save(odd.state_dict(), tmp_path / "weights.pt")
     with pytest.raises(troupe.Error, match="from torch.save"):
         troupe.import_model(tmp_path / "weights.pt")
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.calls = function, torch.zeros(1)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+class Reversing(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x * 1)
+    backward = staticmethod(lambda _, gradient: -gradient)
+
+
+def written_without_gradient(_, x):
+    y = x * 1
+    with torch.no_grad():
+        y.mul_(2)
+    return y
+
+
+def test_a_gradient_that_would_differ_from_the_modules_is_an_error(worker, tmp_path):
+    x, reverse = torch.ones(2, 2), Reversing.apply
+    program = torch.export.export(Calling(lambda _, x: x * x.detach()), (x,))
+    torch.export.save(program.run_decompositions(), tmp_path / "decomposed.pt2")
+    for model, value, cause in [
+        (troupe.import_model(tmp_path / "decomposed.pt2"), 1, "run_decompositions"),
+        (troupe.from_torch(Calling(lambda _, x: reverse(x)), x), 1, "backward method of Reversing"),
+        (troupe.from_torch(Calling(written_without_gradient), x), 2, "stop_gradient"),
+    ]:
+        assert model({}, uploaded(worker, [x]))[0].tolist() == [[value] * 2] * 2
+        with pytest.raises(troupe.Error, match=cause):
+            troupe.value_and_grad(lambda own, model=model: model({}, own)[0], uploaded(worker, [x]))
+
+
+def test_what_an_export_passes_over_in_silence_is_an_error(worker):
+    x = torch.ones(2, 2)
+    for branching in (
+        lambda _, x: x * 2 if x.shape[0] > 1 else x,
+        lambda _, x: x if x.size(0) == 1 else -x,
+    ):
+        model = troupe.from_torch(Calling(branching), x)
+        assert model({}, worker.zeros((3, 2)))[0].shape == (3, 2)
+        with pytest.raises(troupe.Error, match="axis 0 of x has the size 1, for which"):
+            model({}, worker.zeros((1, 2)))
+    with pytest.raises(troupe.Error, match="writes its attribute calls"):
+        troupe.from_torch(Calling(lambda own, x: x * own.calls.add_(1)), x)
+    with pytest.raises(troupe.Error, match="return_indices"):
+        troupe.from_torch(nn.MaxPool1d(2, return_indices=True), x)
+
+
+def test_a_single_f32_keeps_its_range_beside_f16(worker):
+    module = Calling(lambda _, x: (x / x.float().sum(), x / 1000 * (x.float().sum() / 1e3)))
+    x = torch.tensor([1e4, 2e4, 3e4, 4e4]).half()
+    for ours, theirs in zip(
+        troupe.from_torch(module, x)({}, uploaded(worker, [x])), module(x), strict=True
+    ):
+        np.testing.assert_array_equal(ours.numpy(), theirs.numpy(), strict=True)
 
 
 def test_a_pretrained_encoder_gives_its_own_embeddings():

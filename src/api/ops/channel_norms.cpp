@@ -115,7 +115,9 @@ void require_room_for_both(const Call& call, const Tensor& mean, const Tensor& v
 }
 
 void move_towards(const Tensor& running, const Tensor& value, double momentum, double factor) {
-  const Tensor own = stop_gradient(running), target = reshape(stop_gradient(value), own.shape());
+  const Tensor own = stop_gradient(running);
+  Tensor target = reshape(stop_gradient(value), own.shape());
+  if (target.split_axis()) target = place_like(target, own);
   copy_(own, axpby(1 - momentum, as_type(own, value.dtype()), momentum * factor, target));
 }
 
@@ -151,7 +153,8 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
     return deliver(call, folded.as_given(y), out);
   }
   if (terms == 1) call.reject("in training, each channel needs more than one value");
-  if (!(momentum >= 0 && momentum <= 1)) call.reject("the momentum is {}; use 0 to 1", momentum);
+  if (std::isnan(momentum) || momentum < 0 || momentum > 1)
+    call.reject("the momentum is {}; use 0 to 1", momentum);
   if (x.count() == 0) return deliver(call, clone(x), out);
   if (running_mean.defined()) detail::require_room_for_both(call, running_mean, running_var);
   detail::ChannelStatistics found;
