@@ -57,7 +57,8 @@ void bind_language_model(nb::module_& module) {
               return self.parameters(group_of(place));
             }();
             nb::typed<nb::dict, std::string, Tensor> named = nb::dict();
-            for (const auto& [name, initial] : listed) named[name.c_str()] = nb::cast(initial);
+            for (const auto& [name, initial] : listed)
+              named[name.c_str()] = nb::cast(static_cast<const Tensor&>(initial));
             return named;
           },
           "group"_a, "For a trainer: the files' values, on a worker or split over a group.")

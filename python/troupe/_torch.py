@@ -27,13 +27,14 @@ def from_torch(
     """
     torch = importlib.import_module("torch")
     if isinstance(example_inputs, Mapping):
-        example_inputs, kwargs = (), {**example_inputs, **(kwargs or {})}
-    is_several = isinstance(example_inputs, (list, tuple))
+        kwargs = {**example_inputs, **(kwargs or {})}
+        example_inputs = ()
+    listed = example_inputs if isinstance(example_inputs, (list, tuple)) else [example_inputs]
     # The export would take one tensor in two places for one input.
     arguments, kwargs = torch.utils._pytree.tree_map_only(
         torch.Tensor,
         lambda each: each.detach().clone(),
-        (tuple(example_inputs) if is_several else (example_inputs,), dict(kwargs or {})),
+        (tuple(listed), dict(kwargs or {})),
     )
     if dynamic_shapes is None:
         dynamic_shapes = free = torch.export.ShapesCollection()
