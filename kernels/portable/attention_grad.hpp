@@ -210,31 +210,22 @@ struct BiasGrad : AttentionGradPass<T> {
   std::array<Index, 4> kept{}, summed{};
 };
 
-/// `weigh_all` makes the gradients of q, k and v, and leaves the queries' terms.
-template <class T, class Machine, class WeighAll>
-void run_around(Machine& machine, const op::AttentionGrad& grad, Views views, Flag* flag,
-                const WeighAll& weigh_all) {
-  const op::ViewsOf<op::AttentionGrad> own = named(grad, views);
-  const AttentionGradPass<T> job(machine, grad, own, flag);
-  if (grad.mask.changes.has_bias)
-    machine.rows(job.lines(), attention_team_columns, RestoreShares<T>{job});
-  weigh_all(job);
-  if (own.of_bias == nullptr) return;
-  const BiasGrad<T> of_bias(job, *own.of_bias, *own.forward.mask.changes.bias);
-  const Index count = own.of_bias->layout.count();
-  of_bias.terms_each() <= 64 ? machine.each(count, of_bias)
-                             : machine.rows(count, of_bias.terms_each(), of_bias);
-}
-
 template <class Machine>
 void run(Machine& machine, const op::AttentionGrad& grad, Views views, Flag* flag) {
+  const op::ViewsOf<op::AttentionGrad> own = named(grad, views);
   with_floating(views[0].type, [&]<class T>(T) {
-    run_around<T>(machine, grad, views, flag, [&](const AttentionGradPass<T>& job) {
-      if (job.sequences.has_lengths()) machine.each(job.sequences.count, job.sequences);
-      machine.rows(job.lines(), attention_team_columns, QueryGrad<T>{job});
-      machine.rows(job.batches * job.key_heads * job.sequences.key_rows, attention_team_columns,
-                   KeyGrad<T>{job});
-    });
+    const AttentionGradPass<T> job(machine, grad, own, flag);
+    if (grad.mask.changes.has_bias)
+      machine.rows(job.lines(), attention_team_columns, RestoreShares<T>{job});
+    if (job.sequences.has_lengths()) machine.each(job.sequences.count, job.sequences);
+    machine.rows(job.lines(), attention_team_columns, QueryGrad<T>{job});
+    machine.rows(job.batches * job.key_heads * job.sequences.key_rows, attention_team_columns,
+                 KeyGrad<T>{job});
+    if (own.of_bias == nullptr) return;
+    const BiasGrad<T> of_bias(job, *own.of_bias, *own.forward.mask.changes.bias);
+    const Index count = own.of_bias->layout.count();
+    of_bias.terms_each() <= 64 ? machine.each(count, of_bias)
+                               : machine.rows(count, of_bias.terms_each(), of_bias);
   });
 }
 
