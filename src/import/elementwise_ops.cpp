@@ -112,10 +112,7 @@ OpResults chosen(const OpCall& c) {
 OpResults without_nan(const OpCall& c) {
   const Tensor x = c.typed();
   if (!is_floating(c.type())) return x;
-  const double most = c.type() == DType::f16    ? 65'504
-                      : c.type() == DType::bf16 ? 0x1.fep127
-                      : c.type() == DType::f32  ? std::numeric_limits<float>::max()
-                                                : std::numeric_limits<double>::max();
+  const double most = largest_finite(c.type());
   return where(isnan(x), c.real("nan", 0),
                where(x == INFINITY, c.real("posinf", most),
                      where(x == -INFINITY, c.real("neginf", -most), x)));

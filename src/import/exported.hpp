@@ -21,6 +21,8 @@ template <class... Arguments>
 
 using ValueId = std::size_t;
 
+inline constexpr const char* top_module = "the top module";
+
 struct ExportedSize {
   bool is_fixed() const { return expression.empty(); }
   bool is(std::int64_t size) const { return is_fixed() && example == size; }
@@ -83,6 +85,8 @@ struct ExportedStep {
   std::optional<ValueId> subject() const {
     return arguments.empty() ? std::nullopt : value(arguments[0].first);
   }
+  /// For messages.
+  std::string innermost_module() const { return modules.empty() ? top_module : modules.back(); }
 
   /// ATen's name, without the overload, and without the `_` of an op in place.
   std::string op;

@@ -196,7 +196,7 @@ void GraphReader::read_node(const Json& node) {
   if (target == "torch.ops.higher_order.wrap_with_autocast") return read_region(node, 4, false);
 
   ExportedStep step{.op = {}, .modules = modules_of(node)};
-  const std::string user = step.modules.empty() ? "the top module" : step.modules.back();
+  const std::string user = step.innermost_module();
   name_op(target, step);
   for (const Json& input : node.at("inputs"))
     step.arguments.emplace_back(input.at("name"), read_argument(input.at("arg")));

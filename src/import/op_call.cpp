@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 
 namespace troupe::detail {
@@ -15,6 +16,13 @@ DType wider_of(DType a, DType b) {
 }
 
 }  // namespace
+
+double largest_finite(DType type) {
+  return type == DType::f16    ? 65'504
+         : type == DType::bf16 ? 0x1.fep127
+         : type == DType::f32  ? std::numeric_limits<float>::max()
+                               : std::numeric_limits<double>::max();
+}
 
 const Argument& OpCall::needed(std::string_view name) const {
   const Argument* argument = step.find(name);
@@ -53,7 +61,7 @@ Value OpCall::operand_as(std::string_view name, DType type) const {
   const Scalar number = scalar(name);
   if (type == DType::boolean) return number.real() != 0;
   if (!is_floating(type)) return number.is_integer() ? number : Scalar(std::trunc(number.real()));
-  const double most = type == DType::f16 ? 65'504 : type == DType::bf16 ? 0x1.fep127 : INFINITY;
+  const double most = is_half_type(type) ? largest_finite(type) : INFINITY;
   const bool is_narrowed =
       type != exported_result().type && exported_result().type != DType::boolean;
   return is_narrowed && std::isfinite(number.real()) ? std::clamp(number.real(), -most, most)

@@ -10,6 +10,9 @@ namespace troupe::detail {
 /// What a value is in one call of the model.
 using Computed = std::variant<std::monostate, Tensor, Scalar>;
 
+/// For a floating type.
+double largest_finite(DType type);
+
 /// Each of these throws if an argument is missing with no default, or of another kind.
 class OpCall {
  public:

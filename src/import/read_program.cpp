@@ -162,7 +162,7 @@ class SignatureReader {
            .kind = find_op("copy"),
            .is_in_place = true});
     } else if (kind != "user_input_mutation") {
-      unsupported["an output that is a " + kind].insert("the top module");
+      unsupported["an output that is a " + kind].insert(top_module);
     }
   }
 
@@ -173,8 +173,7 @@ class SignatureReader {
       step.for_each_operand([&](ValueId value) { used.insert(value); });
       if (step.op.find("max_pool") != std::string::npos && step.results.size() > 1 &&
           step.results[1] && used.contains(step.results[1].value_or(0)))
-        unsupported["a pool with return_indices"].insert(
-            step.modules.empty() ? "the top module" : step.modules.back());
+        unsupported["a pool with return_indices"].insert(step.innermost_module());
     }
   }
 

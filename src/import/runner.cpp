@@ -120,10 +120,9 @@ std::vector<Computed> Runner::run(std::vector<Computed> values, const Weights& w
       run_step(step, values, group);
     } catch (const std::exception& error) {
       const auto* own = dynamic_cast<const Error*>(&error);
-      throw Error(
-          own != nullptr ? own->code() : ErrorCode::invalid_argument,
-          fmt::format("ImportedModel: in {} of {}: {}", step.op,
-                      step.modules.empty() ? "the top module" : step.modules.back(), error.what()));
+      throw Error(own != nullptr ? own->code() : ErrorCode::invalid_argument,
+                  fmt::format("ImportedModel: in {} of {}: {}", step.op, step.innermost_module(),
+                              error.what()));
     }
     for (const ValueId value : last_reads_[at]) values[value] = {};
   }
