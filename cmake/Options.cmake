@@ -14,7 +14,7 @@ function(troupe_target_options target)
 endfunction()
 
 # Compiles each folder's files as one, since most of the time goes into the headers that they share.
-# The subfolders of actors/, api/ and compiler/ join their parent. The name makes clang's analyser look into the
+# The subfolders of actors/, api/, compiler/ and train/ join their parent. The name makes clang's analyser look into the
 # files that are included.
 function(troupe_compile_by_folder target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
@@ -23,7 +23,7 @@ function(troupe_compile_by_folder target)
   foreach(source ${sources})
     cmake_path(ABSOLUTE_PATH source OUTPUT_VARIABLE folder)
     cmake_path(GET folder PARENT_PATH folder)
-    string(REGEX REPLACE "(/src/(actors|api|compiler))/[^/]+$" "\\1" folder ${folder})
+    string(REGEX REPLACE "(/src/(actors|api|compiler|train))/[^/]+$" "\\1" folder ${folder})
     cmake_path(GET folder FILENAME folder)
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP UnifiedSource_${folder})
   endforeach()

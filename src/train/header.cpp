@@ -6,7 +6,7 @@
 #include <troupe/troupe.hpp>
 
 #include "api/internal.hpp"
-#include "train/stage_plan.hpp"
+#include "train/layouts/stage_plan.hpp"
 
 namespace troupe::detail {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "api/grad/pullback.hpp"
 #include "api/send/model_watch.hpp"
-#include "train/model_state.hpp"
+#include "train/optimizer/model_state.hpp"
 
 namespace troupe::detail {
 

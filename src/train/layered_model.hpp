@@ -1,7 +1,7 @@
 // A model that is only a forward pass, and how a batch goes through it.
 #pragma once
 
-#include "train/stage_plan.hpp"
+#include "train/layouts/stage_plan.hpp"
 
 namespace troupe::detail {
 

@@ -3,7 +3,7 @@
 
 #include "api/programs/held_call.hpp"
 #include "api/send/model_watch.hpp"
-#include "train/weight_use.hpp"
+#include "train/optimizer/weight_use.hpp"
 
 namespace troupe::detail {
 

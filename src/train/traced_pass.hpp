@@ -2,7 +2,7 @@
 #pragma once
 
 #include "api/grad/pullback.hpp"
-#include "train/model_state.hpp"
+#include "train/optimizer/model_state.hpp"
 
 namespace troupe::detail {
 

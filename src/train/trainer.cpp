@@ -6,9 +6,9 @@
 #include "api/internal.hpp"
 #include "core/scope_exit.hpp"
 #include "train/header.hpp"
-#include "train/staged_pass.hpp"
-#include "train/update.hpp"
-#include "train/whole_batch_pass.hpp"
+#include "train/layouts/staged_pass.hpp"
+#include "train/optimizer/update.hpp"
+#include "train/layouts/whole_batch_pass.hpp"
 
 namespace troupe::detail {
 namespace {

@@ -10,11 +10,11 @@
 #pragma once
 
 #include "train/batch_rooms.hpp"
-#include "train/buffers.hpp"
+#include "train/optimizer/buffers.hpp"
 #include "train/layered_model.hpp"
 #include "train/model_calls.hpp"
-#include "train/reducer.hpp"
-#include "train/step_monitor.hpp"
+#include "train/layouts/reducer.hpp"
+#include "train/optimizer/step_monitor.hpp"
 #include "train/turns.hpp"
 
 namespace troupe::detail {

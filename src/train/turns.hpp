@@ -7,8 +7,8 @@
 
 #include <troupe/data_parallel.hpp>
 
-#include "train/restoration.hpp"
-#include "train/state_reader.hpp"
+#include "train/checkpoints/restoration.hpp"
+#include "train/checkpoints/state_reader.hpp"
 
 namespace troupe::detail {
 

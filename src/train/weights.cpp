@@ -1,7 +1,7 @@
 // Finding a weight by its name.
 #include <troupe/weights.hpp>
 
-#include "train/settings.hpp"
+#include "train/optimizer/settings.hpp"
 
 namespace troupe {
 

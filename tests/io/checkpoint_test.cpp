@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "support/array.hpp"
-#include "train/checksums.hpp"
+#include "train/checkpoints/checksums.hpp"
 
 namespace troupe::test {
 namespace {

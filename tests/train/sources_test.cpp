@@ -3,7 +3,7 @@
 #include <set>
 
 #include "support/fixture.hpp"
-#include "train/sample_order.hpp"
+#include "train/data/sample_order.hpp"
 
 namespace troupe::test {
 namespace {

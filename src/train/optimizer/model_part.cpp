@@ -1,0 +1,132 @@
+// Moving values between the copies of a part, and between its shards.
+#include "train/optimizer/model_part.hpp"
+
+#include <algorithm>
+
+#include <troupe/troupe.hpp>
+
+#include "api/distributed/shares.hpp"
+#include "api/internal.hpp"
+#include "train/optimizer/columns.hpp"
+
+namespace troupe::detail {
+
+ModelPart::ModelPart(Group members, const Settings& settings,
+                     const std::vector<Parameter>& parameters,
+                     const std::vector<Parameter>& buffers, const FlatCuts& cuts)
+    : group(std::move(members)),
+      index(std::make_shared<const FlatIndex>(settings, parameters, buffers, cuts)) {
+  for (const Worker& worker : group.workers())
+    copies.emplace_back(worker, index, is_sharded() ? group.rank_of(worker) : 0);
+  write_column({this, 1}, 0, [&](std::size_t parameter, const Tensors& values) {
+    copy_part(values[0], parameters[parameter].initial, index->parameters[parameter].like,
+              index->tensor_rank);
+  });
+  for (std::size_t i = 0; i < buffers.size(); ++i) {
+    const FlatIndex::Entry& entry = index->buffers[i];
+    copy_part(entry.view(copies[0].buffers.at(entry.type).kept), buffers[i].initial, entry.like,
+              index->tensor_rank);
+  }
+  spread();
+}
+
+void ModelPart::spread() const {
+  std::vector<Tensors> all;
+  for (const ModelState& copy : copies) {
+    const Tensors own = copy.persistent(/*with_columns=*/!is_sharded());
+    all.resize(own.size());
+    for (std::size_t i = 0; i < own.size(); ++i) all[i].push_back(own[i]);
+  }
+  for (const Tensors& each : all) group.broadcast(each, 0);
+  if (index->gathers_compute()) gather(/*with_frozen=*/true);
+  for (const ModelState& copy : copies) {
+    if (!index->gathers_compute() && index->settings.compute != DType::f32)
+      copy_(copy.compute, copy.master);
+    copy.put_buffers_back();
+  }
+}
+
+void ModelPart::gather(bool with_frozen) const {
+  constexpr std::int64_t chunk = FlatIndex::chunk;
+  const auto buckets = index->buckets_with(with_frozen);
+  const Span all = index->in_shard({buckets.front().begin, buckets.back().end});
+  Tensors shards, weights;
+  for (const ModelState& copy : copies) {
+    // In the shape that the update has, so that the cast fuses with it.
+    Tensor rows = reshape(all.of(copy.master), {-1, chunk});
+    if (index->settings.compute != DType::f32) rows = cast(rows, index->settings.compute);
+    shards.push_back(reshape(rows, {-1}));
+    weights.push_back(copy.compute);
+  }
+  for (const Span& bucket : buckets) {
+    const auto [begin, end] = index->in_shard(bucket);
+    gather_weights(group, Span{begin - all.begin, end - all.begin}.of(shards), bucket.of(weights));
+  }
+}
+
+Tensors ModelPart::hand_out(std::size_t parameter, const Tensor& values) const {
+  const FlatIndex::Entry& entry = index->parameters[parameter];
+  Tensors given;
+  for (const ModelState& copy : copies) given.push_back(copy.worker.empty({entry.shape.count()}));
+  copy_part(reshape(given[0], entry.shape), values, entry.like, index->tensor_rank);
+  group.broadcast(given, 0);
+  return given;
+}
+
+void ModelPart::set_weight(std::size_t parameter, const Tensors& given) const {
+  const FlatIndex::Entry& entry = index->parameters[parameter];
+  const Span own{entry.offset, entry.offset + entry.shape.count()};
+  const Span& bucket = index->buckets[index->bucket_of(parameter)];
+  for (std::size_t i = 0; i < copies.size() && own.size() != 0; ++i) {
+    const Span piece = index->piece_of(bucket, copies[i].shard);
+    const std::int64_t begin = std::max(own.begin, piece.begin), end = std::min(own.end, piece.end);
+    const std::int64_t shift = index->in_shard(bucket).begin - piece.begin;
+    const auto write_share = [&](const Tensor& shard) {
+      if (begin >= end) return;
+      copy_(Span{begin + shift, end + shift}.of(shard),
+            Span{begin - own.begin, end - own.begin}.of(given[i]));
+    };
+    write_share(copies[i].master);
+    if (index->gathers_compute()) {
+      copy_(own.of(copies[i].compute), given[i]);
+    } else if (index->settings.compute != DType::f32) {
+      write_share(copies[i].compute);
+    }
+  }
+}
+
+void set_weight_in(std::span<const ModelPart> parts, std::string_view name, const Tensor& values) {
+  std::vector<std::tuple<const ModelPart*, std::size_t, Tensors>> writes;
+  Tensors all;
+  for (const ModelPart& part : parts) {
+    const std::optional<std::size_t> number = part.index->find_parameter(name);
+    if (!number) continue;
+    const Shape& shape = part.index->parameters[*number].whole_shape();
+    require_of("set_weight",
+               values.defined() && is_floating(values.dtype()) && values.shape() == shape,
+               "{} needs floating values of the shape {}", name, to_string(shape));
+    const Tensors given = part.hand_out(*number, values);
+    all.insert(all.end(), given.begin(), given.end());
+    writes.emplace_back(&part, *number, given);
+  }
+  require_of("set_weight", !writes.empty(), "there is no parameter named {}", name);
+  // A copy would run even behind a bad index, and the old values would be lost.
+  if (!is_freezing()) when_ready(all).get();
+  for (const auto& [part, number, given] : writes) part->set_weight(number, given);
+}
+
+std::vector<std::span<const ModelPart>> stages_of(std::span<const ModelPart> parts) {
+  const std::size_t size = parts.back().index->tensor_rank + 1;
+  std::vector<std::span<const ModelPart>> stages;
+  for (std::size_t first = 0; first < parts.size(); first += size)
+    stages.push_back(parts.subspan(first, size));
+  return stages;
+}
+
+ModelStates copies_of(std::span<const ModelPart> parts, std::size_t member) {
+  ModelStates copies;
+  for (const ModelPart& part : parts) copies.push_back(&part.copies[member]);
+  return copies;
+}
+
+}  // namespace troupe::detail

@@ -1,0 +1,79 @@
+// What one worker holds of a model: a copy of all of it, or of a part.
+#pragma once
+
+#include "api/grad/pullback.hpp"
+#include "train/optimizer/flat_index.hpp"
+
+namespace troupe::detail {
+
+/// For `read_only`.
+inline constexpr const char* trainers_weight =
+    "a trainer's weight, of which there may be other copies; change it with set_weight";
+
+/// Every parameter and buffer is a view of a few flat tensors.
+struct ModelState {
+  /// The model writes `live`. A step that counts makes that the one that is `kept`.
+  struct Buffers {
+    Tensor live, kept;
+  };
+
+  /// It starts as zeros.
+  ModelState(const Worker& worker, std::shared_ptr<const FlatIndex> shared_index, int shard = 0);
+
+  /// The master weights for 0, and then each of the moments.
+  const Tensor& column(std::size_t number) const {
+    return number == 0 ? master : moments[number - 1];
+  }
+  /// What lasts from step to step. Without the columns, it is what all shards have alike.
+  Tensors persistent(bool with_columns = true) const;
+  void put_buffers_back() const;
+  Future<OptimizerStats> stats() const;
+
+  Worker worker;
+  std::shared_ptr<const FlatIndex> index;
+  int shard;
+  /// The master weights and the moments are that shard of them. In f32 with one shard, `compute` is
+  /// `master` itself. So it is where the weights are sharded: then it and the gradient are a shard
+  /// too. The gradient and the moments end with the trained parameters.
+  Tensor master, compute, gradient;
+  Tensors moments;
+  std::map<DType, Buffers> buffers;
+  /// For each chunk of the shard's trained parameters. Undefined if all are treated as usual.
+  Tensor weight_decays, rate_factors;
+  /// For each such chunk, its parameter's number.
+  Tensor parameter_of_chunk;
+
+  /// i64 [3]: the steps that have counted, those that were skipped, and the latest of those in a
+  /// row.
+  Tensor tallies;
+  /// i64, by parameter: how many of the steps that have counted have left it alone.
+  Tensor missed_steps;
+  /// These are scalars. `steps` is a view of the tallies.
+  Tensor rate, steps, gradient_norm;
+  /// Not 0 if an update has counted, and is not known to be complete. See `seal_update`.
+  Tensor unsealed_steps;
+  /// f64 [2]: the loss and the items of the steps that have counted.
+  Tensor loss_sums;
+  /// It is 1 from a step that has failed on the device until its error is cleared. No update counts
+  /// then.
+  Tensor latch;
+
+  /// By parameter. A frozen one's gradient has no memory until it is written. These three are empty
+  /// where the weights are sharded.
+  Tensors weight_views, gradient_views;
+  /// The weights as users get them.
+  Tensors read_only_views;
+  Tensors buffer_views;
+};
+
+using ModelStates = std::vector<const ModelState*>;
+
+/// Adds the weights that are not frozen, and the tensors that they started from.
+void note_trained(TrainedTensors& trained, const ModelStates& models,
+                  const std::vector<Parameter>& parameters, const Settings& settings);
+
+/// Clears the failures of the steps so far, and lets later ones count. If there were any, the
+/// gradients and `others` become zeros.
+ClearedError clear_step_errors(const ModelStates& models, const Tensors& others = {});
+
+}  // namespace troupe::detail
