@@ -51,11 +51,12 @@ void add_term(Gradient& gradient, const Layout& view, Tensor term) {
 
 }  // namespace
 
-Backward::Backward(Tape& tape, std::vector<Gradient>& gradients, std::size_t step)
-    : tape_(tape),
-      gradients_(gradients),
+Backward::Backward(BackwardPass& pass, std::size_t step)
+    : pass_(pass),
+      tape_(pass.tape_),
+      gradients_(pass.gradients_),
       number_(step),
-      step_(tape.steps[step]),
+      step_(tape_.steps[step]),
       output_gradients_(step_.outputs.size()) {}
 
 const Tensor& Backward::output_gradient(std::size_t output) {
@@ -98,6 +99,12 @@ Into Backward::into(std::size_t input, bool widens) {
   return wants(input) ? troupe::into(find_room(input, /*can_add=*/false, widens).tensor) : Into{};
 }
 
+void Backward::give_when_due(std::size_t input, Rule give) {
+  const int variable = step_.inputs[input].variable;
+  if (!pass_.is_put_off(variable) || tape_.variables[variable].is_written) return give(*this);
+  pass_.late_terms_.push_back({number_, output_gradient(), std::move(give)});
+}
+
 // What an op has overwritten had no effect on anything later, so its gradient starts again.
 bool Backward::take_output_gradients() {
   const auto is_new = [&](const VariableView& place) {
@@ -133,6 +140,10 @@ void Backward::run() {
   for (const SavedTensors::Ticket ticket : step_.saved)
     saved_.push_back(tape_.take_saved(ticket, step_.name));
   step_.rule(*this);
+  add_terms();
+}
+
+void Backward::add_terms() {
   saved_.clear();
   output_gradients_.clear();
   for (auto& [input, term] : terms_) {
@@ -141,23 +152,39 @@ void Backward::run() {
   }
 }
 
-Tensors send_backward(Tape& tape, const std::vector<Shape>& shapes,
-                      const std::vector<VariableView>& outputs, Tensors output_gradients,
-                      const GradOptions& options) {
-  const Tape::Scope scope(tape, /*traces=*/false);
-  std::vector<Gradient> gradients(tape.variables.begin(), tape.variables.end());
-  const auto is_direct = [&](std::size_t input) {
-    return has_destination(options, input) && options.into[input].is_contiguous() &&
-           !options.into[input].is_pinned() && !tape.variables[input].is_written;
-  };
-  for (std::size_t input = 0; input < shapes.size(); ++input) {
-    if (has_destination(options, input)) tape.saved.copy_before_write(options.into[input]);
-    if (is_direct(input)) gradients[input].keep_in(options.into[input], options.adds);
+BackwardPass::BackwardPass(Tape& tape, const std::vector<Shape>& shapes, GradOptions options,
+                           std::vector<bool> put_off)
+    : tape_(tape),
+      shapes_(shapes),
+      options_(std::move(options)),
+      put_off_(std::move(put_off)),
+      gradients_(tape.variables.begin(), tape.variables.end()) {}
+
+bool BackwardPass::is_direct(std::size_t input) const {
+  return has_destination(options_, input) && options_.into[input].is_contiguous() &&
+         !options_.into[input].is_pinned() && !tape_.variables[input].is_written;
+}
+
+Tensor BackwardPass::finish(std::size_t input) {
+  Tensor result = gradients_[input].finish(shapes_[input]);
+  if (has_destination(options_, input) && !is_direct(input)) {
+    const Tensor& to = options_.into[input];
+    result = options_.adds ? add_(to, cast(result, to.dtype())) : copy_(to, result);
+  }
+  if (options_.on_ready) options_.on_ready(input, result);
+  return result;
+}
+
+Tensors BackwardPass::send(const std::vector<VariableView>& outputs, Tensors output_gradients) {
+  const Tape::Scope scope(tape_, /*traces=*/false);
+  for (std::size_t input = 0; input < shapes_.size(); ++input) {
+    if (has_destination(options_, input)) tape_.saved.copy_before_write(options_.into[input]);
+    if (is_direct(input)) gradients_[input].keep_in(options_.into[input], options_.adds);
   }
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     const auto& [variable, layout] = outputs[i];
     if (variable < 0) continue;
-    Gradient& gradient = gradients[variable];
+    Gradient& gradient = gradients_[variable];
     if (!output_gradients.empty()) {
       if (output_gradients[i].defined())
         add_term(gradient, layout, std::exchange(output_gradients[i], {}));
@@ -168,26 +195,34 @@ Tensors send_backward(Tape& tape, const std::vector<Shape>& shapes,
 
   // An input's gradient is complete once the first step that used it has been passed.
   const auto steps_before = [&](std::size_t input) {
-    return tape.variables[input].first_step.value_or(tape.steps.size());
+    return tape_.variables[input].first_step.value_or(tape_.steps.size());
   };
-  std::vector<std::size_t> order(shapes.size());
+  std::vector<std::size_t> order(shapes_.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](std::size_t input) {
-    return std::pair(tape.steps.size() - steps_before(input), input);
+    return std::pair(tape_.steps.size() - steps_before(input), input);
   });
-  Tensors results(shapes.size());
-  std::size_t step = tape.steps.size();
+  Tensors results(shapes_.size());
+  std::size_t step = tape_.steps.size();
   for (const std::size_t input : order) {
-    while (step > steps_before(input)) Backward(tape, gradients, --step).run();
-    Tensor& result = results[input] = gradients[input].finish(shapes[input]);
-    if (has_destination(options, input) && !is_direct(input)) {
-      const Tensor& to = options.into[input];
-      result = options.adds ? add_(to, cast(result, to.dtype())) : copy_(to, result);
-    }
-    if (options.on_ready) options.on_ready(input, result);
+    while (step > steps_before(input)) Backward(*this, --step).run();
+    if (!is_put_off(input)) results[input] = finish(input);
   }
-  while (step > 0) Backward(tape, gradients, --step).run();
+  while (step > 0) Backward(*this, --step).run();
   return results;
+}
+
+void BackwardPass::send_second_half() {
+  const Tape::Scope scope(tape_, /*traces=*/false);
+  for (LateTerm& late : late_terms_) {
+    Backward back(*this, late.step);
+    back.output_gradients_[0] = std::exchange(late.output_gradient, {});
+    std::exchange(late.give, nullptr)(back);
+    back.add_terms();
+  }
+  for (std::size_t input = put_off_.size(); input-- > 0;) {
+    if (put_off_[input]) finish(input);
+  }
 }
 
 }  // namespace troupe::detail

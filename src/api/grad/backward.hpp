@@ -7,10 +7,12 @@
 
 namespace troupe::detail {
 
+class BackwardPass;
+
 /// Inputs, outputs and saved tensors go by their positions in the `TracedOp`.
 class Backward {
  public:
-  Backward(Tape& tape, std::vector<Gradient>& gradients, std::size_t step);
+  Backward(BackwardPass& pass, std::size_t step);
 
   /// The gradient with respect to an output. Undefined if none reaches it, which cannot be so for
   /// an op's only output. It must not be written.
@@ -35,13 +37,20 @@ class Backward {
   /// The same for an op that widens, and can also add. The input must be wanted.
   Room room(std::size_t input) { return find_room(input, /*can_add=*/true, /*widens=*/true); }
 
+  /// Calls `give`, which gives only this input its term: now, or if the pass has put that input
+  /// off, in its second half. It has the first output's gradient, but no saved tensors.
+  void give_when_due(std::size_t input, Rule give);
+
   /// Calls the rule, if the step needs that.
   void run();
 
  private:
+  friend class BackwardPass;
+  void add_terms();
   Room find_room(std::size_t input, bool can_add, bool widens);
   bool take_output_gradients();
 
+  BackwardPass& pass_;
   Tape& tape_;
   std::vector<Gradient>& gradients_;
   std::size_t number_;
@@ -52,10 +61,39 @@ class Backward {
   std::vector<std::pair<std::size_t, Tensor>> terms_;
 };
 
-/// Sends the backward pass of the sum of `outputs`, and returns the gradients of the tape's inputs,
-/// which have these shapes. `output_gradients` are as in `Pullback::backward`.
-Tensors send_backward(Tape& tape, const std::vector<Shape>& shapes,
-                      const std::vector<VariableView>& outputs, Tensors output_gradients,
-                      const GradOptions& options);
+/// The backward pass of a tape, whose inputs have these shapes. Both must outlive it.
+class BackwardPass {
+ public:
+  /// The gradients of the inputs that are `put_off` are completed in a second half. So are the
+  /// products that only they need. It is empty, or goes by input.
+  BackwardPass(Tape& tape, const std::vector<Shape>& shapes, GradOptions options,
+               std::vector<bool> put_off = {});
+
+  /// Sends that of the sum of `outputs`, and returns the inputs' gradients, but for those that are
+  /// put off. `output_gradients` are as in `Pullback::backward`.
+  Tensors send(const std::vector<VariableView>& outputs, Tensors output_gradients);
+  void send_second_half();
+
+ private:
+  friend class Backward;
+  struct LateTerm {
+    std::size_t step;
+    Tensor output_gradient;
+    Rule give;
+  };
+
+  bool is_put_off(std::size_t variable) const {
+    return variable < put_off_.size() && put_off_[variable];
+  }
+  bool is_direct(std::size_t input) const;
+  Tensor finish(std::size_t input);
+
+  Tape& tape_;
+  const std::vector<Shape>& shapes_;
+  GradOptions options_;
+  std::vector<bool> put_off_;
+  std::vector<Gradient> gradients_;
+  std::vector<LateTerm> late_terms_;
+};
 
 }  // namespace troupe::detail

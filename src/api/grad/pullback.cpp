@@ -112,6 +112,9 @@ struct Pullback::State {
   std::vector<VariableView> outputs;
   /// Those two go by part.
   PartIndex of_inputs, of_outputs;
+  /// By part, the gradients that are complete.
+  Tensors done;
+  std::optional<BackwardPass> pass;
 };
 
 Pullback::Pullback(const std::function<Tensors(const Tensors&)>& function, const Tensors& inputs,
@@ -228,8 +231,9 @@ Pullback::Pullback(Pullback&& other) noexcept = default;
 Pullback& Pullback::operator=(Pullback&& other) noexcept = default;
 Pullback::~Pullback() = default;
 
-Tensors Pullback::backward(const GradOptions& options, Tensors output_gradients) {
-  const std::unique_ptr<State> state = std::move(state_);
+Tensors Pullback::backward(const GradOptions& options, Tensors output_gradients,
+                           const std::vector<bool>& put_off) {
+  std::unique_ptr<State> state = std::move(state_);
   const PartIndex &inputs = state->of_inputs, &results = state->of_outputs;
   if (!options.into.empty() && options.into.size() != inputs.size()) {
     throw Error(ErrorCode::invalid_argument,
@@ -241,21 +245,33 @@ Tensors Pullback::backward(const GradOptions& options, Tensors output_gradients)
     if (results.is_further_copy(part)) state->outputs[part] = {};
   }
 
-  Tensors done(inputs.is_plain() ? 0 : state->shapes.size());
-  const auto note_part = [&](std::size_t part, const Tensor& gradient) {
+  state->done.resize(inputs.is_plain() ? 0 : state->shapes.size());
+  const auto note_part = [&inputs, &done = state->done, on_ready = options.on_ready](
+                             std::size_t part, const Tensor& gradient) {
     const std::size_t whole = inputs.whole_of(part);
     done[part] = gradient;
     if (std::all_of(done.begin() + inputs.first(whole), done.begin() + inputs.first(whole + 1),
                     std::mem_fn(&Tensor::defined)))
-      options.on_ready(whole, inputs.whole(whole, done));
+      on_ready(whole, inputs.whole(whole, done));
   };
   GradOptions by_part{inputs.parts_like(options.into, transform_name, "the place for gradient"),
                       options.adds, options.on_ready};
   if (options.on_ready && !inputs.is_plain()) by_part.on_ready = note_part;
   check_destinations(state->tape, state->shapes, by_part);
-  return inputs.wholes(send_backward(
-      state->tape, state->shapes, state->outputs,
-      results.parts_like(std::move(output_gradients), transform_name, "output gradient"), by_part));
+  std::vector<bool> late;
+  for (std::size_t part = 0; !put_off.empty() && part < state->shapes.size(); ++part)
+    late.push_back(put_off[inputs.whole_of(part)]);
+  Tensors gradients = inputs.wholes(
+      state->pass.emplace(state->tape, state->shapes, std::move(by_part), std::move(late))
+          .send(state->outputs, results.parts_like(std::move(output_gradients), transform_name,
+                                                   "output gradient")));
+  if (!put_off.empty()) state_ = std::move(state);
+  return gradients;
+}
+
+void Pullback::second_half() {
+  const std::unique_ptr<State> state = std::move(state_);
+  if (state && state->pass) state->pass->send_second_half();
 }
 
 }  // namespace troupe::detail

@@ -74,7 +74,11 @@ class Pullback {
 
   /// Returns the gradients of the outputs' sum, by input. Or `output_gradients` are the gradients
   /// with respect to the outputs, where an undefined one stands for zeros. It can be called once.
-  Tensors backward(const GradOptions& options, Tensors output_gradients = {});
+  ///
+  /// The inputs that are `put_off`, such as weights, get their gradients only in `second_half`.
+  Tensors backward(const GradOptions& options, Tensors output_gradients = {},
+                   const std::vector<bool>& put_off = {});
+  void second_half();
 
  private:
   struct State;

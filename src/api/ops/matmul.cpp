@@ -166,15 +166,20 @@ void product_backward(detail::Backward& back, Tensor dy, Shape of_a, Shape of_b,
     of_a = {1, of_a[0]};
     dy = unsqueeze(dy, -2);
   }
-  if (back.wants(0))
-    give_product(back, 0, of_a, dy, transpose(detail::reshaped(back.nearby(1), of_b)), options);
+  const auto give = [&](std::size_t input, const Shape& shape, const Tensor& left,
+                        const Tensor& right) {
+    back.give_when_due(input, [=](detail::Backward& then) {
+      give_product(then, input, shape, left, right, options);
+    });
+  };
+  if (back.wants(0)) give(0, of_a, dy, transpose(detail::reshaped(back.nearby(1), of_b)));
   if (!back.wants(1)) return;
   Tensor a = detail::reshaped(back.nearby(0), of_a);
   if (of_b.rank() == 2) {  // One product sums over all the batches.
     a = detail::reshaped(a, detail::as_rows(of_a));
     dy = detail::reshaped(dy, detail::as_rows(dy.shape()));
   }
-  give_product(back, 1, of_b, transpose(a), dy, options);
+  give(1, of_b, transpose(a), dy);
 }
 
 Tensor traced_matmul(const Tensor& a, const Tensor& b, const MatmulOptions& options,

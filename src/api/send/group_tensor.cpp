@@ -102,7 +102,8 @@ bool PartIndex::is_further_copy(std::size_t part) const {
 Tensor PartIndex::whole(std::size_t number, const Tensors& parts) const {
   const std::span own = std::span(parts).first(first(number + 1)).subspan(first(number));
   const GroupPlacement* placed = placement(number);
-  return placed != nullptr ? assemble(*placed, {own.begin(), own.end()}) : own[0];
+  return placed != nullptr && own[0].defined() ? assemble(*placed, {own.begin(), own.end()})
+                                               : own[0];
 }
 
 Tensors PartIndex::wholes(Tensors parts) const {
