@@ -28,7 +28,8 @@ class Walker {
     count_ = std::min(length_, plan_.sizes[0] - column);
     for (int i = 0; i < plan_.place_count; ++i) {
       if (fused_.loads[i] == Fused::none) continue;
-      copy(cell(fused_.loads[i], plan_.places[i].type), place(i, row, column));
+      const MapPlan::Argument from = place(i, row, column);
+      copy(cell(fused_.loads[i], from.type, from.strides[0] == 0), from);
     }
     MapPlan::Argument previous;
     for (int i = 0; i < fused_.step_count; ++i) {
@@ -45,9 +46,11 @@ class Walker {
         }
       }
       // Not straight into the step's cell, which may hold an argument of a narrower type.
-      previous = map.out = cell(fused_.cell_count + (i % 2), step.result_type);
-      map_on_host(map);
-      if (step.cell != Fused::none) copy(cell(step.cell, step.result_type), previous);
+      const bool is_uniform =
+          std::ranges::all_of(map.in, [](const auto& each) { return each.strides[0] == 0; });
+      previous = cell(fused_.cell_count + (i % 2), step.result_type, is_uniform);
+      write(map, previous);
+      if (step.cell != Fused::none) copy(cell(step.cell, step.result_type, is_uniform), previous);
       if (step.place != Fused::none) copy(place(step.place, row, column), previous);
     }
   }
@@ -59,14 +62,20 @@ class Walker {
 
   void copy(const MapPlan::Argument& to, const MapPlan::Argument& from) const {
     MapPlan map = start(kernels::Formulas::id<kernels::formula::Identity>(), from.type);
-    map.out = to;
     map.in[0] = from;
+    write(map, to);
+  }
+
+  static void write(MapPlan& map, const MapPlan::Argument& to) {
+    map.out = to;
+    if (to.strides[0] == 0) map.count = map.sizes[0] = map.out.strides[0] = 1;
     map_on_host(map);
   }
 
-  /// Gives the cell a new type.
-  const MapPlan::Argument& cell(int number, DType type) {
-    return cells_[number] = {.data = &memory_[number * length_], .type = type, .strides = {1}};
+  /// Gives the cell a new type. If the whole run has one value, it holds that once.
+  const MapPlan::Argument& cell(int number, DType type, bool is_uniform) {
+    return cells_[number] = {
+               .data = &memory_[number * length_], .type = type, .strides = {is_uniform ? 0 : 1}};
   }
 
   MapPlan::Argument place(int number, Index row, Index column) const {
