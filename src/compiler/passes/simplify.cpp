@@ -27,7 +27,7 @@ bool can_be_renamed(const Graph& graph, OperandRef value) {
                              [](OperandRef use) { return use.node->is_plain(); });
 }
 
-// The readers of `value` get the same elements from `source`, which is contiguous.
+// The other uses of `value`'s storage get the same elements of `source`, which is contiguous.
 void redirect(Graph& graph, OperandRef value, const NodeOperand& source) {
   for (const OperandRef use : std::set(graph.uses_of(value->buffer.id))) {
     if (use == value) continue;
@@ -48,6 +48,29 @@ bool try_skip_copy(Graph& graph, NodeRef node) {
       !graph.is_unchanged(operand_of(node, in), std::next(last_use_of(graph, out))))
     return false;
   redirect(graph, {node, 0}, in);
+  return true;
+}
+
+// Products that are added up apart, and then copied to a trainer's gradient, can be added up there.
+bool try_write_directly(Graph& graph, NodeRef node) {
+  constexpr int most_uses_between = 256;
+  const auto* copy = node->as<op::Copy>();
+  if (copy == nullptr) return false;
+  const NodeOperand out = node->operands[0], in = node->operands[1];
+  if (in.type != out.type || !out.layout.contiguous() ||
+      !graph.recording().lenders.contains(out.buffer.id) || !graph.recording().is_temporary(in) ||
+      !is_whole(in) || last_use_of(graph, in) != node)
+    return false;
+  const std::set<OperandRef> own = graph.uses_of(in.buffer.id);
+  if (std::ranges::any_of(own, [&](OperandRef use) {
+        return use.node != node && use.node->as<op::Matmul>() == nullptr;
+      }))
+    return false;
+  auto use = graph.uses_of(out.buffer.id).lower_bound({own.begin()->node, 0});
+  for (int seen = 0; use->node != node; ++use) {
+    if (++seen > most_uses_between || overlap(**use, out)) return false;
+  }
+  redirect(graph, {node, 1}, out);
   return true;
 }
 
@@ -117,8 +140,9 @@ void simplify(Graph& graph, const CompileOptions& /*options*/) {
   drop_dead_nodes(graph);
   CommonValues common(graph);
   for (auto node = graph.begin(); node != graph.end();)
-    node =
-        try_skip_copy(graph, node) || common.try_reuse(node) ? graph.erase(node) : std::next(node);
+    node = try_skip_copy(graph, node) || try_write_directly(graph, node) || common.try_reuse(node)
+               ? graph.erase(node)
+               : std::next(node);
 }
 
 }  // namespace troupe::detail
