@@ -296,6 +296,10 @@ class CaseList {
           " by " + std::to_string(n));
     }
     put(BINARY(matmul), {{{big(384), 256, 64}}, {{big(384), 64, 256}, Form::transposed}});
+    put(OP("linear_cross_entropy", linear_cross_entropy(x[0], x[1], x[2])),
+        {{{big(8192), 768}},
+         {{big(50'304), 768}},
+         {{big(8192)}, Form::dense, Values::indices, big(50'304)}});
     const Input heads{{big(128), 256, 3, 64}};
     put(OP("einsum", einsum("bqhd,bkhd->bhqk", x)), {heads, heads});
   }

@@ -35,6 +35,9 @@ PLAIN: dict[str, Callable[..., Any]] = (
         "binary_cross_entropy_with_logits": lambda x, y: (
             functional.binary_cross_entropy_with_logits(x, y, reduction="none")
         ),
+        "linear_cross_entropy": lambda x, weight, labels: functional.cross_entropy(
+            functional.linear(x, weight), labels, reduction="none"
+        ),
         "pad": lambda x: functional.pad(x, (1, 2, 3, 4)),
         "pad reflect": lambda x: functional.pad(x, (1, 2, 3, 4), "reflect"),
         "repeat": lambda x: x.repeat(1, 2, 1),

@@ -213,6 +213,16 @@ void bind_networks(nb::module_& module) {
           optional_argument("weight"), "label_smoothing"_a = 0.0, "reduction"_a = "none",
           optional_argument("loss"), optional_argument("gradient"), unlocked,
           "Softmax cross-entropy. `scale` multiplies the gradient, and `ignore` is a label.")
+      .def(
+          "linear_cross_entropy",
+          [](const Tensor& x, const Tensor& weight, const Tensor& labels,
+             std::optional<std::int64_t> ignore, std::size_t logits_bytes) {
+            return linear_cross_entropy(x, weight, labels, {ignore, logits_bytes});
+          },
+          "x"_a, "weight"_a, "labels"_a, nb::kw_only(), optional_argument("ignore"),
+          "logits_bytes"_a = LinearLossOptions().logits_bytes, unlocked,
+          "Each row's loss, for the logits `linear(x, weight)`, of which it holds only some at a "
+          "time.")
       .def("sgd_", sgd_, "weights"_a, "velocity"_a, "gradient"_a, "rate"_a, "momentum"_a = 0.0,
            unlocked, "velocity = momentum velocity + gradient, then weights -= rate velocity.");
 }

@@ -22,6 +22,7 @@ RENAMED = dict.fromkeys(
     "layer_norm": OF_NORMS,
     "rms_norm": OF_NORMS,
     "cross_entropy": {"ignore_index": "ignore"},
+    "linear_cross_entropy": {"ignore_index": "ignore"},
     "attention": {"is_causal": "causal", "dropout_p": "dropout", "softcap": "soft_cap"},
     "batch_norm": {"eps": "epsilon"},
     "group_norm": {"eps": "epsilon"},

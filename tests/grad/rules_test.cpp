@@ -193,6 +193,9 @@ TEST_P(Rules, LayersAndLosses) {
   RULE(layer_norm(x[0], x[1], x[1]) + layer_norm(x[0], {}, x[1]), rows, row);
   RULE(rms_norm(x[0], x[1], 0.1), rows, row);
   RULE(cross_entropy(x[0], indices(x[0], {4, 0, 2})).loss, rows);
+  RULE(linear_cross_entropy(x[0], x[1], indices(x[0], {1, -1, 2}),
+                            {.ignore = -1, .logits_bytes = 48}),
+       rows, rows);
   RULE(mean(cross_entropy(x[0], indices(x[0], {4, -1, 2}), {.scale = 3, .ignore = -1}).loss), rows);
   RULE(cross_entropy(x[0], indices(x[0], {4, -1, 2}), {1, -1, exp(x[1]), 0.2, LossReduction::mean})
            .loss,

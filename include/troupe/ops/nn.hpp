@@ -104,6 +104,16 @@ CrossEntropy cross_entropy(const Tensor& logits, const Tensor& labels,
                            const CrossEntropyOptions& options = {}, const Into& loss = {},
                            const Into& gradient = {});
 
+struct LinearLossOptions {
+  /// Rows with this label have no loss and no gradient.
+  std::optional<std::int64_t> ignore{};
+  /// It holds the logits of as many rows at a time as fit in this, and at least of one.
+  std::size_t logits_bytes = std::size_t{512} << 20;
+};
+/// `cross_entropy(linear(x, weight), labels).loss`, which never holds all the logits.
+Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& labels,
+                            const LinearLossOptions& options = {});
+
 // These two give a loss for each element, which is f32 for the half types. `target` has the shape
 // of `x`, and any floating type.
 

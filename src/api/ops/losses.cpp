@@ -1,4 +1,6 @@
 // The losses. All but the plain cross-entropy are made of other ops.
+#include "api/ops/losses.hpp"
+
 #include <troupe/troupe.hpp>
 
 #include "api/grad/traced_op.hpp"
@@ -13,7 +15,7 @@ using detail::Backward;
 using detail::Call;
 using detail::if_defined;
 using detail::or_on_group;
-using detail::Output;
+using detail::plain_cross_entropy;
 
 namespace {
 
@@ -45,44 +47,6 @@ void cross_entropy_backward(Backward& back) {
   if (constant) return back.give(0, *constant == 1 ? back.saved(0) : back.saved(0) * *constant);
   const Tensor gradient = back.nearby(0);
   mul(gradient, unsqueeze(cast(back.output_gradient(), gradient.dtype()), -1), back.into(0));
-}
-
-// It looks only at `scale` and `ignore`.
-CrossEntropy plain_cross_entropy(const Tensor& logits, const Tensor& labels,
-                                 const CrossEntropyOptions& options, const Into& loss,
-                                 const Into& gradient) {
-  if (any_on_group(logits, labels, loss, gradient)) {
-    const Call call("cross_entropy", {&logits, &labels, if_defined(loss), if_defined(gradient)},
-                    or_on_group);
-    checked_logits(call, logits, labels, options.scale);
-    return cross_entropy_on_group(call, logits, labels, options, loss, gradient);
-  }
-  if (detail::is_tracing()) {
-    detail::TracedOp op("cross_entropy", {logits}, {loss.tensor(), gradient.tensor()});
-    const Tensor unscaled =
-        op.is_traced() && options.scale != 1
-            ? plain_cross_entropy(logits, labels, {.ignore = options.ignore}, {}, {}).gradient
-            : Tensor();
-    CrossEntropy results = plain_cross_entropy(logits, labels, options, loss, gradient);
-    op.finish({results.loss, results.gradient}, {unscaled.defined() ? unscaled : results.gradient},
-              cross_entropy_backward);
-    return results;
-  }
-  const Call call("cross_entropy", {&logits, &labels}, {&loss, &gradient});
-  const Shape rows = checked_logits(call, logits, labels, options.scale);
-  const Output losses = call.output(call.result(loss, labels.shape(), detail::wide_type(logits)),
-                                    {rows[0]}, Call::Form::contiguous);
-  const Output output_gradients = call.output(call.result(gradient, logits.shape(), logits.dtype()),
-                                              rows, Call::Form::adjacent_columns);
-  if (rows[0] != 0) {
-    call.run(detail::op::CrossEntropy{options.scale, options.ignore.value_or(0),
-                                      options.ignore.has_value()},
-             {losses.target, output_gradients.target,
-              call.input(logits, rows, Call::Form::adjacent_columns),
-              call.input(labels, {rows[0]}, Call::Form::strided)},
-             /*index_limit=*/rows[1]);
-  }
-  return {call.finish(losses), call.finish(output_gradients)};
 }
 
 // How much each row counts in a mean: its label's weight, or 0 if that is ignored.
@@ -141,6 +105,55 @@ CrossEntropy composed_cross_entropy(const Call& call, const Tensor& logits, cons
 
 }  // namespace
 
+CrossEntropy detail::plain_cross_entropy(const Tensor& logits, const Tensor& labels,
+                                         const CrossEntropyOptions& options, const Into& loss,
+                                         const Into& gradient) {
+  if (any_on_group(logits, labels, loss, gradient)) {
+    const Call call("cross_entropy", {&logits, &labels, if_defined(loss), if_defined(gradient)},
+                    or_on_group);
+    checked_logits(call, logits, labels, options.scale);
+    return cross_entropy_on_group(call, logits, labels, options, loss, gradient);
+  }
+  if (is_tracing()) {
+    TracedOp op("cross_entropy", {logits}, {loss.tensor(), gradient.tensor()});
+    const Tensor unscaled =
+        op.is_traced() && options.scale != 1
+            ? plain_cross_entropy(logits, labels, {.ignore = options.ignore}, {}, {}).gradient
+            : Tensor();
+    CrossEntropy results = plain_cross_entropy(logits, labels, options, loss, gradient);
+    op.finish({results.loss, results.gradient}, {unscaled.defined() ? unscaled : results.gradient},
+              cross_entropy_backward);
+    return results;
+  }
+  const Call call("cross_entropy", {&logits, &labels}, {&loss, &gradient});
+  const Shape rows = checked_logits(call, logits, labels, options.scale);
+  const Output losses = call.output(call.result(loss, labels.shape(), wide_type(logits)), {rows[0]},
+                                    Call::Form::contiguous);
+  const Output output_gradients = call.output(call.result(gradient, logits.shape(), logits.dtype()),
+                                              rows, Call::Form::adjacent_columns);
+  if (rows[0] != 0) {
+    call.run(
+        op::CrossEntropy{options.scale, options.ignore.value_or(0), options.ignore.has_value()},
+        {losses.target, output_gradients.target,
+         call.input(logits, rows, Call::Form::adjacent_columns),
+         call.input(labels, {rows[0]}, Call::Form::strided)},
+        /*index_limit=*/rows[1]);
+  }
+  return {call.finish(losses), call.finish(output_gradients)};
+}
+
+void detail::note_uneven_loss(const Tensor& loss, const Tensor& labels,
+                              const CrossEntropyOptions& options) {
+  ModelWatch* model = thread_choices().model;
+  if (model == nullptr || (!options.ignore && !options.weight.defined())) return;
+  const Tensor weight = options.weight.defined() ? stop_gradient(options.weight) : Tensor();
+  model->uneven_losses.push_back(
+      {loss, options.ignore, options.reduction == LossReduction::mean,
+       [labels, ignore = options.ignore, weight] {
+         return sum(weights_of_rows(labels, {.ignore = ignore, .weight = weight}, DType::f32));
+       }});
+}
+
 CrossEntropy cross_entropy(const Tensor& logits, const Tensor& labels,
                            const CrossEntropyOptions& options, const Into& loss,
                            const Into& gradient) {
@@ -153,14 +166,7 @@ CrossEntropy cross_entropy(const Tensor& logits, const Tensor& labels,
   CrossEntropy results =
       is_plain ? plain_cross_entropy(logits, labels, options, loss, gradient)
                : composed_cross_entropy(call, logits, labels, options, loss, gradient);
-  detail::ModelWatch* model = call.choices().model;
-  if (model == nullptr || (!options.ignore && !options.weight.defined())) return results;
-  const Tensor weight = options.weight.defined() ? stop_gradient(options.weight) : Tensor();
-  model->uneven_losses.push_back(
-      {results.loss, options.ignore, options.reduction == LossReduction::mean,
-       [labels, ignore = options.ignore, weight] {
-         return sum(weights_of_rows(labels, {.ignore = ignore, .weight = weight}, DType::f32));
-       }});
+  detail::note_uneven_loss(results.loss, labels, options);
   return results;
 }
 
