@@ -47,11 +47,16 @@ UTILITIES += ["src/api/internal.hpp", "src/api/grad/pullback.hpp"]
 UTILITIES += ["src/api/programs/held_call.hpp", "src/api/send/model_watch.hpp"]
 UTILITIES += ["src/api/programs/batch_trace.hpp", "src/api/groups/agreement.hpp"]
 UTILITIES += ["src/api/distributed/shares.hpp", "src/api/ops/generation.hpp"]
+UTILITIES += ["src/api/programs/pure_call.hpp"]
 # `device_info --check` measures with the benchmarks' code, and they time the examples' models.
 # A trainer's stages take their turns as a pipeline's do, and its checkpoints are safetensors.
 SHARED = {
     "python/": ["src/core/scope_exit.hpp"],
-    "src/train/": ["src/pipeline/order.hpp", "src/io/safetensors_writer.hpp"],
+    "src/train/": [
+        "src/pipeline/order.hpp",
+        "src/pipeline/drawing.hpp",
+        "src/io/safetensors_writer.hpp",
+    ],
     "src/generate/": [
         f"src/serve/{name}.hpp" for name in ("latency_histogram", "request", "weights")
     ],

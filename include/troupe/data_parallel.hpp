@@ -8,7 +8,6 @@
 #include <string_view>
 #include <type_traits>
 #include <utility>
-#include <variant>
 #include <vector>
 
 #include <troupe/loader.hpp>
@@ -24,7 +23,7 @@ struct Checkpoints;
 }  // namespace detail
 
 struct DataParallelOptions {
-  std::variant<Sgd, AdamW> optimizer{};
+  OptimizerRule optimizer{};
   /// f32 or bf16: the type of the weights that the model sees. The master weights stay f32.
   DType compute = DType::f32;
   /// Scales the mean gradient down to this Euclidean norm, if it is longer.
@@ -33,28 +32,31 @@ struct DataParallelOptions {
   std::size_t bucket_bytes = std::size_t{8} << 20;
   /// Runs a step as a recorded program whenever the model sends the same ops as in an earlier one.
   bool record = true;
-  /// These two are as in `OptimizerOptions`. After each step, each buffer has the mean of what the
-  /// replicas wrote, weighted by their rows.
+  /// These three are as in `OptimizerOptions`. After each step, each buffer has the mean of what
+  /// the replicas wrote, weighted by their rows.
   std::vector<ParameterGroup> groups{};
   std::vector<Parameter> buffers{};
+  std::optional<double> average_decay{};
 
   // The layout. It changes neither the checkpoints nor, beyond rounding, the results.
 
   /// Cuts a model of layers into this many stages, each on a worker of its own. Adjacent ranks make
-  /// up a replica, which must be in one process.
+  /// up a replica. Its stages may be in several processes.
   int stages = 1;
-  /// How many layers each stage has. By default they are shared out evenly.
+  /// How many layers each stage has, or each chunk in the model's order. By default they are
+  /// shared out evenly.
   std::vector<int> stage_layers{};
   /// Makes each stage a group of so many adjacent ranks. The model then sees tensors on that group:
   /// the batch and the weights are replicated, but for those that `distribute` names.
   int tensor_workers = 1;
   /// A name or a pattern, and how such parameters and buffers are split. The first match counts.
   std::vector<std::pair<std::string, Split>> distribute{};
-  /// Each shard's rows pass through the model in this many pieces. By default one, or with several
-  /// stages, four for each. Not for a hand-written backward pass.
+  /// Each shard's rows pass through the model in this many pieces. By default those of a
+  /// `Schedule`, or else one, or with several stages, four for each. Not for a hand-written
+  /// backward pass.
   std::optional<int> micro_batches{};
-  PipelineSchedule schedule = PipelineSchedule::one_forward_one_backward;
-  /// Each replica keeps and updates only its own share of the master weights and the moments.
+  AnySchedule schedule = PipelineSchedule::one_forward_one_backward;
+  /// Each replica keeps and updates only its own share of the master weights and the rules' state.
   bool shard_optimizer = false;
   /// The same for the compute weights and the gradients too. A replica gathers each weight just for
   /// its uses. Not for a hand-written backward pass.
@@ -87,6 +89,8 @@ class Replica {
   /// mean is over those of all shards. It is a number, or a tensor of one element. By default it is
   /// the rows, or as in `Losses`.
   void set_count(const Value& items) const;
+  /// As `Losses::with`.
+  void add_metric(const std::string& name, const Metric& metric) const;
 
  private:
   friend class DataParallel;
@@ -147,20 +151,38 @@ class DataParallel {
   /// steps ahead of the device.
   void step(const Batch& batch, double rate);
 
+  /// The mean of the loss, under "loss", and of each metric. The model runs on the trainer's
+  /// layout, with no gradients: see `is_evaluating`. It changes nothing, not even later draws.
+  /// Every process calls it. Not for a hand-written backward pass.
+  Future<MetricMeans> evaluate(const Batch& batch);
+  /// The same over the rest of the loader's epoch, or over so many batches.
+  Future<MetricMeans> evaluate(Loader& loader, std::optional<std::int64_t> batches = {});
+
+  /// As measured on the first replica. It sends this batch's passes op by op, waits for them, and
+  /// drops their gradients. It resets the workers' peaks of memory. Every process calls it.
+  ScheduleDrawing draw_schedule(const Batch& batch);
+
   /// The master weights of this process's first replica, or of another, each on its stage's worker
-  /// or group. They are read-only views, which later steps change. With `shard_weights`, or
-  /// `shard_optimizer` and bf16, they are gathered into new tensors, so every process must call it.
+  /// or group. They are read-only views, which later steps change. With `shard_weights`, with
+  /// `shard_optimizer` and bf16, or with a replica in several processes, they are gathered into new
+  /// tensors, in a collective of all processes.
   Tensors weights(std::size_t member = 0) const;
   /// What the model sees there: the weights in the compute type, and the buffers. With
-  /// `shard_weights`, the weights are gathered into new tensors, in a collective of all processes.
+  /// `shard_weights`, or with a replica in several processes, they are gathered likewise.
   Weights named_weights(std::size_t member = 0) const;
-  /// Gives every replica these values, from anywhere. Across processes, those of rank 0 count.
+  /// The same, with a copy of each weight's moving average in its place. With any sharding, that is
+  /// a collective of all processes too.
+  Weights averaged_weights() const;
+  /// Gives every replica these values, from anywhere. Across processes, those of the process
+  /// that has the first replica's weight count.
   void set_weight(std::string_view name, const Tensor& values);
   /// A view, which later steps change. What you write there between steps reaches every replica.
   const Tensor& buffer(std::string_view name) const;
   /// The mean loss of an item, over the steps that have counted since the last call. NaN if there
   /// were none.
   Future<double> take_loss();
+  /// The same for each metric that the model has returned so far.
+  Future<MetricMeans> take_metrics();
   /// The norm is that of the mean gradient. It throws if a step has failed.
   Future<OptimizerStats> stats() const;
   RecordingStats recording_stats() const;

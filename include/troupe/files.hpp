@@ -83,10 +83,16 @@ class TokenFile {
   std::shared_ptr<const State> state_;
 };
 
+struct CheckpointOptions {
+  /// Without them it has their checksums, and loads only where the frozen weights are the same.
+  bool frozen_weights = true;
+};
+
 /// A safetensors file with the trainer's state, and the loader's seed and position if one is given.
 /// Every process calls it, and that of rank 0 writes.
 void save_checkpoint(const std::string& path, const DataParallel& trainer,
-                     const Loader* loader = nullptr, const Metadata& metadata = {});
+                     const Loader* loader = nullptr, const Metadata& metadata = {},
+                     const CheckpointOptions& options = {});
 /// Every process calls it, with a file that it can read. Returns the metadata that was saved. If
 /// the file does not fit or is damaged, it throws and changes nothing. If it was saved with other
 /// options, it warns.
@@ -94,7 +100,8 @@ Metadata load_checkpoint(const std::string& path, DataParallel& trainer, Loader*
 
 /// The same for a plain loop. Either kind of trainer loads the other's checkpoints.
 void save_checkpoint(const std::string& path, const Optimizer& optimizer,
-                     const Loader* loader = nullptr, const Metadata& metadata = {});
+                     const Loader* loader = nullptr, const Metadata& metadata = {},
+                     const CheckpointOptions& options = {});
 Metadata load_checkpoint(const std::string& path, Optimizer& optimizer, Loader* loader = nullptr);
 
 }  // namespace troupe

@@ -13,7 +13,7 @@
 namespace troupe {
 
 namespace detail {
-struct Checkpoints;
+struct LoaderProgress;
 }
 
 /// One shard for each of a group's workers in this process, in their order. A shard's tensors have
@@ -33,6 +33,13 @@ struct LoaderOptions {
   /// How many batches are made ready ahead, and how far the caller may run ahead of the device. At
   /// most 1,024.
   int prefetch = 4;
+  /// For a `Source` of sequences. Their arrays may differ in the first axis, and are padded to this
+  /// length with zeros. A batch gains a boolean mask of [rows, length], which is false there.
+  std::optional<std::int64_t> length{};
+  /// Fills each such row with several whole samples, so `batch` and `size` count rows. After the
+  /// mask, a batch has the lengths of each row's samples and then of its padding, for a
+  /// `TokenContext`. The source is called once for each sample as the loader is made.
+  bool pack = false;
 };
 
 /// A thread of its own gathers the next batches into pinned memory, and they go up on side stream 0
@@ -70,7 +77,7 @@ class Loader {
   void seek(std::int64_t position, std::optional<std::uint64_t> seed = std::nullopt);
 
  private:
-  friend struct detail::Checkpoints;
+  friend struct detail::LoaderProgress;
   class State;
   State& state() const;
 

@@ -7,10 +7,9 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <variant>
 #include <vector>
 
-#include <troupe/ops/elementwise.hpp>
+#include <troupe/update_rules.hpp>
 #include <troupe/weights.hpp>
 #include <troupe/worker.hpp>
 
@@ -19,20 +18,6 @@ namespace troupe {
 namespace detail {
 struct Checkpoints;
 }
-
-/// As libtorch's, with weight decay added to the gradient.
-struct Sgd {
-  double momentum = 0.9;
-  double weight_decay = 0;
-};
-
-/// As libtorch's.
-struct AdamW {
-  double beta1 = 0.9;
-  double beta2 = 0.999;
-  double epsilon = 1e-8;
-  double weight_decay = 0.01;
-};
 
 /// A tensor, or for a `DataParallel`, also values in host memory. It then is an undefined tensor.
 class InitialValues : public Tensor {
@@ -60,16 +45,19 @@ struct Parameter {
 struct ParameterGroup {
   /// `*` stands for any text, as in "*.bias". Each must match a parameter.
   std::vector<std::string> names{};
-  /// By default, that of `Sgd` or `AdamW`.
+  /// By default, that of their rule.
   std::optional<double> weight_decay{};
   /// Multiplies the rate of each step.
   double rate_factor = 1;
-  /// They never change, and have no moments. Their gradients are ignored, and need not be written.
+  /// They never change, and have no state. Their gradients are ignored, and need not be written.
+  /// Those in bf16 have no master weights if that is the compute type too.
   bool frozen = false;
+  /// By default, that of the other parameters.
+  std::optional<OptimizerRule> optimizer{};
 };
 
 struct OptimizerOptions {
-  std::variant<Sgd, AdamW> optimizer{};
+  OptimizerRule optimizer{};
   /// f32 or bf16: the type of the weights that the model sees. The master weights stay f32.
   DType compute = DType::f32;
   /// Scales the gradient down to this Euclidean norm, if it is longer.
@@ -78,6 +66,8 @@ struct OptimizerOptions {
   /// Tensors of any type that are saved with the weights, but not trained, such as running means.
   /// The model may write them. A step that does not count puts them back.
   std::vector<Parameter> buffers{};
+  /// Keeps a moving average of the weights, of which each step leaves this share, such as 0.999.
+  std::optional<double> average_decay{};
 };
 
 struct OptimizerStats {
@@ -118,6 +108,8 @@ class Optimizer {
   Tensors weights() const;
   /// All that `weight` and `buffer` give.
   Weights named_weights() const;
+  /// The same, with a copy of each weight's moving average in its place. See `average_decay`.
+  Weights averaged_weights() const;
 
   /// Calls `forward`, and adds the gradients of the sum of what it returns to those here. Returns
   /// that sum. If a rule throws midway, the gradients fail, until `clear_error`.
@@ -130,8 +122,8 @@ class Optimizer {
   /// After a failed step, drops the gradients and lets training go on. See `Tensor::clear_error`.
   ClearedError clear_error();
 
-  /// The weights, buffers and moments, the counts of steps, and its workers' generators. It blocks,
-  /// and throws while a gradient awaits its step.
+  /// The weights, buffers and rules' state, the counts of steps, and its workers' generators. It
+  /// blocks, and throws while a gradient awaits its step.
   NamedArrays state() const;
   /// Takes what `state` gave, here or in a `DataParallel`, on any workers. If that does not fit, it
   /// throws and changes nothing. If it was saved with other options, it warns.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <troupe/collectives.hpp>
+#include <troupe/schedule.hpp>
 
 namespace troupe {
 
@@ -32,13 +33,6 @@ struct Stage {
   /// Gets what the next stage's has returned, or nothing in the last stage. Returns the gradients
   /// of its inputs, and adds those of its weights to tensors of its own. Only `train` needs it.
   std::function<Tensors(MicroBatch&, const Tensors& gradients)> backward{};
-};
-
-enum class PipelineSchedule : std::uint8_t {
-  /// All forward passes, and then all backward passes.
-  gpipe,
-  /// Backward passes start as soon as they can, so stage i of s holds at most s - i micro-batches.
-  one_forward_one_backward,
 };
 
 struct PipelineOptions {
@@ -71,9 +65,11 @@ class Pipeline {
 
   /// Sends the forward and backward passes of all the micro-batches, and returns a future for each,
   /// as `submit` does. `targets` has one entry for each, or none. The update may be sent at once.
+  /// Each chunk of a schedule is a `Stage` here, whose `backward` does both halves in the first's
+  /// place.
   std::vector<Future<Tensors>> train(
       const std::vector<Tensors>& inputs, const std::vector<Tensors>& targets,
-      PipelineSchedule schedule = PipelineSchedule::one_forward_one_backward);
+      const AnySchedule& schedule = PipelineSchedule::one_forward_one_backward);
 
   /// Blocks until the work so far has finished. It covers what was sent since the last call.
   PipelineReport take_report();

@@ -28,9 +28,11 @@
 #include <troupe/promise.hpp>
 #include <troupe/random.hpp>
 #include <troupe/runtime.hpp>
+#include <troupe/schedule.hpp>
 #include <troupe/server.hpp>
 #include <troupe/stream.hpp>
 #include <troupe/tensor.hpp>
 #include <troupe/trace.hpp>
+#include <troupe/update_rules.hpp>
 #include <troupe/weights.hpp>
 #include <troupe/worker.hpp>

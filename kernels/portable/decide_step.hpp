@@ -17,13 +17,14 @@ struct StepDecision {
         norm(views.norm.as<float>()),
         latch(views.latch.as<float>()),
         rate(views.rate.as<float>()),
-        loss_and_items(views.loss_and_items.as<float>()) {}
+        header(views.header.as<float>()),
+        numbers(views.header.layout.count()) {}
 
   static TROUPE_SHARED bool is_usable(float x) { return x >= 0 && x < -least<float>(); }
 
   TROUPE_SHARED void operator()(Index /*only*/) const {
     // All loads come first, so that they are in flight together.
-    const float loss = loss_and_items[0], items = loss_and_items[1], length = *norm, pace = *rate;
+    const float loss = header[0], items = header[1], length = *norm, pace = *rate;
     const double loss_so_far = sums[0], items_so_far = sums[1];
     const Index earlier = *steps, skipped = skipped_steps[0], in_a_row = skipped_steps[1];
     const bool healthy = *latch == 0;
@@ -41,13 +42,10 @@ struct StepDecision {
       *steps = earlier + 1;
       sums[0] = loss_so_far + loss;
       sums[1] = items_so_far + items;
+      for (Index i = 2; i < numbers; ++i) sums[i] += header[i];
     }
-    const auto correction = [&](double beta) {
-      return beta == 0 ? 1 : 1 - std::pow(beta, static_cast<double>(earlier + 1));
-    };
     scalars[0] = factor;
-    scalars[1] = static_cast<float>(pace / correction(options.beta1));
-    scalars[2] = static_cast<float>(1 / std::sqrt(correction(options.beta2)));
+    scalars[1] = static_cast<float>(earlier + 1);
   }
 
   op::DecideStep options;
@@ -55,7 +53,8 @@ struct StepDecision {
   float* scalars;
   Index *steps, *skipped_steps;
   double *mean_norm, *sums;
-  const float *norm, *latch, *rate, *loss_and_items;
+  const float *norm, *latch, *rate, *header;
+  Index numbers;
 };
 
 template <class Machine>

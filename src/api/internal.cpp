@@ -32,11 +32,11 @@ std::function<void(LaunchContext&)> failing_with(const std::exception_ptr& cause
 StepScalars decide_step(const StepTallies& tallies, const StepInputs& inputs) {
   const auto& [steps, skipped, norm, sums] = tallies;
   const Call call("step", {&steps});
-  const Tensor counts = call.make({}, DType::boolean), scalars = call.make({3}, DType::f32);
-  call.run(op::DecideStep{static_cast<float>(inputs.clip_norm), inputs.beta1, inputs.beta2},
+  const Tensor counts = call.make({}, DType::boolean), scalars = call.make({2}, DType::f32);
+  call.run(op::DecideStep{static_cast<float>(inputs.clip_norm)},
            {counts, scalars, steps, skipped, norm, sums, steps, skipped, norm, sums, inputs.norm,
-            inputs.latch, inputs.rate, inputs.loss_and_items});
-  return {counts, select(scalars, 0, 0), select(scalars, 0, 1), select(scalars, 0, 2)};
+            inputs.latch, inputs.rate, inputs.header});
+  return {counts, select(scalars, 0, 0), select(scalars, 0, 1)};
 }
 
 void sum_gradients(const Group& group, const Tensors& tensors) {

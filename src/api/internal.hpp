@@ -21,11 +21,11 @@ struct StepTallies {
   Tensor steps, skipped_steps, gradient_norm, loss_sums;
 };
 struct StepInputs {
-  Tensor norm, latch, rate, loss_and_items;
-  double clip_norm = 0, beta1 = 0, beta2 = 0;
+  Tensor norm, latch, rate, header;
+  double clip_norm = 0;
 };
 struct StepScalars {
-  Tensor counts, factor, size, second_scale;
+  Tensor counts, factor, number;
 };
 StepScalars decide_step(const StepTallies& tallies, const StepInputs& inputs);
 

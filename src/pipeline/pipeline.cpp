@@ -72,7 +72,7 @@ class Pipeline::State {
 
   std::vector<Future<Tensors>> train(const std::vector<Tensors>& inputs,
                                      const std::vector<Tensors>& targets,
-                                     PipelineSchedule schedule) {
+                                     const AnySchedule& schedule) {
     if (!targets.empty() && targets.size() != inputs.size())
       reject_pipeline(fmt::format("there are {} micro-batches, but targets for {}", inputs.size(),
                                   targets.size()));
@@ -89,10 +89,14 @@ class Pipeline::State {
       check_defined(progress.targets, "targets");
     }
 
+    const detail::PassOrder order = order_for(schedule, static_cast<int>(inputs.size()));
+
     const Turn turn(*this);
     std::vector held(inputs.size(), std::vector<MicroBatch>(stages_.size()));
-    for (const auto& [stage, index, backward] :
-         detail::training_order(count(), static_cast<int>(inputs.size()), schedule)) {
+    for (const detail::Pass& pass : order.passes) {
+      if (pass.kind == PassKind::weight_gradients) continue;
+      const int stage = pass.stage, index = pass.micro_batch;
+      const bool backward = !pass.is_forward();
       MicroBatch& micro_batch = held[index][stage];
       micro_batch.index = index;
       if (!states[index].failed) send_pass(stage, backward, micro_batch, states[index]);
@@ -145,6 +149,15 @@ class Pipeline::State {
   int count() const { return static_cast<int>(stages_.size()); }
   const Worker& home(int stage) const { return stages_[stage].place.workers()[0]; }
   Stream stream(int stage) const { return home(stage).stream(current_stream()); }
+
+  detail::PassOrder order_for(const AnySchedule& schedule, int micro_batches) const {
+    detail::PassOrder order("Pipeline", detail::schedule_for(schedule, count(), micro_batches));
+    if (order.micro_batches != micro_batches || (order.stages() != count() && micro_batches != 0))
+      reject_pipeline(fmt::format(
+          "the schedule has {} micro-batches and {} chunks in all, but there are {} and {} stages",
+          order.micro_batches, order.stages(), micro_batches, count()));
+    return order;
+  }
 
   Tensors fetch(int stage, Tensors tensors) const {
     const StreamGuard guard(home(stage).side_stream(0));
@@ -207,7 +220,7 @@ Future<Tensors> Pipeline::submit(const Tensors& inputs) { return state().submit(
 
 std::vector<Future<Tensors>> Pipeline::train(const std::vector<Tensors>& inputs,
                                              const std::vector<Tensors>& targets,
-                                             PipelineSchedule schedule) {
+                                             const AnySchedule& schedule) {
   return state().train(inputs, targets, schedule);
 }
 

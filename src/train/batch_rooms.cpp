@@ -7,6 +7,12 @@
 
 namespace troupe::detail {
 
+Tensors all_tensors_of(const Batch& batch) {
+  Tensors all;
+  for (const Tensors& shard : batch) all.insert(all.end(), shard.begin(), shard.end());
+  return all;
+}
+
 Batch BatchRooms::prepare(const Batch& batch) {
   Batch prepared = batch;
   for (std::size_t member = 0; member < batch.size(); ++member) {

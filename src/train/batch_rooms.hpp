@@ -7,6 +7,8 @@
 
 namespace troupe::detail {
 
+Tensors all_tensors_of(const Batch& batch);
+
 /// A program takes a small, contiguous argument at any address. A larger one would make it capture
 /// its graphs again, so that is copied to a place that all steps share.
 class BatchRooms {

@@ -59,11 +59,18 @@ const Tensor& Replica::buffer(std::string_view name) const {
   const NamedTensors& views = trainer_->grid.views(member_);
   const auto found = views.find(std::string(name));
   if (found != views.end() && !found->second.is_read_only()) return found->second;
+  const bool is_elsewhere = found == views.end() && trainer_->grid.spans_processes &&
+                            trainer_->grid.plan.owners.contains(std::string(name));
   throw Error(ErrorCode::invalid_argument,
-              fmt::format("DataParallel: there is no buffer named {}", name));
+              fmt::format("DataParallel: there is no buffer named {}{}", name,
+                          is_elsewhere ? " in this process; read it from named_weights()" : ""));
 }
 
 void Replica::set_count(const Value& items) const { trainer_->set_count(member_, items); }
+
+void Replica::add_metric(const std::string& name, const Metric& metric) const {
+  trainer_->add_metric(member_, name, metric);
+}
 
 DataParallel::DataParallel(const Group& group, const std::vector<Parameter>& parameters,
                            Model model, const DataParallelOptions& options)
@@ -96,22 +103,51 @@ void DataParallel::step(const Batch& batch, double rate) {
   trainer_->run(batch, rate);
 }
 
+Future<MetricMeans> DataParallel::evaluate(const Batch& batch) {
+  const auto turn = trainer().take_turn();
+  std::optional<Batch> left = batch;
+  return trainer_->evaluate([&] { return std::exchange(left, std::nullopt); });
+}
+
+Future<MetricMeans> DataParallel::evaluate(Loader& loader, std::optional<std::int64_t> batches) {
+  detail::require_of("evaluate", batches.value_or(1) >= 1, "batches is {}; use 1 or more",
+                     batches.value_or(0));
+  const auto turn = trainer().take_turn();
+  const std::int64_t epoch = loader.position() / loader.size();
+  return trainer_->evaluate([&, taken = std::int64_t{0}]() mutable {
+    const bool is_over = batches ? taken++ == *batches : loader.position() / loader.size() != epoch;
+    return is_over ? std::nullopt : std::optional(loader.next());
+  });
+}
+
+ScheduleDrawing DataParallel::draw_schedule(const Batch& batch) {
+  const auto turn = trainer().take_turn();
+  return trainer_->draw_schedule(batch);
+}
+
 Tensors DataParallel::weights(std::size_t member) const {
-  const std::lock_guard lock(trainer().turns.mutex);
-  trainer_->monitor->look();
+  const std::lock_guard lock(trainer().optimizer.turns.mutex);
+  trainer_->optimizer.monitor->look();
   return trainer_->grid.master_weights(checked_member(*trainer_, member));
 }
 
 Weights DataParallel::named_weights(std::size_t member) const {
-  std::unique_lock lock(trainer().turns.mutex, std::defer_lock);
-  if (trainer_->grid.shards_weights()) lock.lock();
+  std::unique_lock lock(trainer().optimizer.turns.mutex, std::defer_lock);
+  if (trainer_->grid.shards_weights() || trainer_->grid.spans_processes) lock.lock();
   NamedTensors all = trainer_->grid.named_weights(checked_member(*trainer_, member));
-  trainer_->monitor->look();
+  trainer_->optimizer.monitor->look();
   for (auto& [name, tensor] : all) {
     if (member != 0 && !tensor.is_read_only())
       tensor = detail::read_only(
           tensor, "one replica's buffer; write the trainer's `buffer`, which reaches all");
   }
+  return all;
+}
+
+Weights DataParallel::averaged_weights() const {
+  const std::lock_guard lock(trainer().optimizer.turns.mutex);
+  NamedTensors all = trainer_->grid.joined(trainer_->optimizer.averages());
+  all.merge(named_weights().all());
   return all;
 }
 
@@ -125,18 +161,25 @@ const Tensor& DataParallel::buffer(std::string_view name) const {
 }
 
 Future<double> DataParallel::take_loss() {
-  const std::lock_guard lock(trainer().turns.mutex);
-  trainer_->monitor->look();
-  const Tensor& totals = trainer_->grid.states[0]->loss_sums;
+  const std::lock_guard lock(trainer().optimizer.turns.mutex);
+  trainer_->optimizer.monitor->look();
+  const Tensor totals = slice(trainer_->grid.states[0]->header_sums, 0, 0, 2);
   Future<double> mean = (select(totals, 0, 0) / select(totals, 0, 1)).item<double>();
   fill_(totals, 0);
   return mean;
 }
 
+Future<MetricMeans> DataParallel::take_metrics() {
+  const std::lock_guard lock(trainer().optimizer.turns.mutex);
+  const Tensor& totals = trainer_->grid.states[0]->header_sums;
+  Future<MetricMeans> means = trainer_->metrics.means(totals, /*with_loss=*/false);
+  fill_(slice(totals, 0, 2, totals.count()), 0);
+  return means;
+}
+
 Future<OptimizerStats> DataParallel::stats() const {
-  const std::lock_guard lock(trainer().turns.mutex);
-  trainer_->monitor->look();
-  return trainer_->grid.states[0]->stats();
+  const std::lock_guard lock(trainer().optimizer.turns.mutex);
+  return trainer_->optimizer.stats();
 }
 
 RecordingStats DataParallel::recording_stats() const { return trainer().recordings.stats(); }
@@ -150,7 +193,7 @@ ClearedError DataParallel::clear_error() {
 
 NamedArrays DataParallel::state() const {
   const auto turn = trainer().take_turn();
-  return trainer_->state().all();
+  return trainer_->state({}).all();
 }
 
 // NOLINTNEXTLINE(readability-make-member-function-const): it changes the trainer.
@@ -161,10 +204,10 @@ void DataParallel::restore(const NamedArrays& state) {
 
 detail::Checkpoints::Subject detail::Checkpoints::of(const DataParallel& trainer) {
   Trainer& own = trainer.trainer();
-  return {own.turns, own.grid.parts,
-          [&own] {
+  return {own.optimizer,
+          [&own](const CheckpointOptions& options) {
             const auto turn = own.take_turn();
-            return own.state();
+            return own.state(options);
           },
           [&own](const NamedArrays& outline, const ArraySource& source) {
             const auto turn = own.take_turn();

@@ -11,17 +11,21 @@
 namespace troupe::detail {
 namespace {
 
-void require_one_for_each_item(const Pullback& pass, const Tensors& inputs) {
+bool may_be_one_for_each_item(const Tensor& values, const RowCounts& inputs) {
+  const std::int64_t count = values.count();
+  return values.rank() != 0 && std::ranges::any_of(inputs, [&](std::int64_t own) {
+           if (own == 0 || count == 0) return count == 0;
+           // Packed sequences have one start more than there are of them, and pairs have one loss
+           // each.
+           const bool is_one_fewer = count == own - 1 && (count > 1 || own != inputs[0]);
+           return count % own == 0 || is_one_fewer || (count > 1 && own % count == 0);
+         });
+}
+
+void require_one_for_each_item(const Pullback& pass, const RowCounts& inputs) {
   const Tensor& losses = pass.outputs[0];
-  const std::int64_t count = losses.count(), rows = inputs[0].size(0);
-  const bool fits = losses.rank() != 0 && std::ranges::any_of(inputs, [&](const Tensor& input) {
-                      const std::int64_t own = input.rank() == 0 ? 0 : input.size(0);
-                      if (own == 0 || count == 0) return count == 0;
-                      // Packed sequences have one start more than there are of them, and pairs have
-                      // one loss each.
-                      const bool is_one_fewer = count == own - 1 && (count > 1 || own != rows);
-                      return count % own == 0 || is_one_fewer || (count > 1 && own % count == 0);
-                    });
+  const std::int64_t count = losses.count(), rows = inputs[0];
+  const bool fits = may_be_one_for_each_item(losses, inputs);
   const bool has_lost_rows = fits && rows > 1 && std::ranges::count(losses.shape(), rows) == 0 &&
                              pass.is_reduced_over(rows);
   require_of(
@@ -53,29 +57,55 @@ std::optional<Value> count_of_uneven(const ModelWatch& watch, const Tensor& loss
           watch.uneven_losses[0].is_mean ? ", or give cross_entropy the reduction none" : ""));
 }
 
-Value count_of_items(const ModelWatch& watch, const Pullback& pass,
-                     const std::optional<Value>& given, const Tensors& inputs) {
+RowCounts row_counts(const Tensors& shard) {
+  RowCounts rows;
+  for (const Tensor& tensor : shard) rows.push_back(tensor.rank() == 0 ? 0 : tensor.size(0));
+  return rows;
+}
+
+Tally tally_of_metric(MetricNames& names, const std::string& name, const Metric& metric,
+                      const RowCounts& rows) {
+  require_of(trainer_name, metric.values.defined(), "the metric {} has no tensor", name);
+  require_of(trainer_name, metric.count || may_be_one_for_each_item(metric.values, rows),
+             "for {} rows, the metric {} has the shape {}, so its mean over all shards is unknown; "
+             "give a value for each item, or else a Metric with their sum and their count",
+             rows[0], name, to_string(metric.values.shape()));
+  return {names.tally_of(name), metric.values, metric.count.value_or(metric.values.count())};
+}
+
+std::vector<Tally> tallies_of(const ModelWatch& watch, const Pullback& pass, const Losses& outcome,
+                              const RowCounts& rows, MetricNames& names) {
+  const std::optional<Value>& given = outcome.count;
   require_of(trainer_name,
              !given || given->tensor() == nullptr || !pass.is_traced(*given->tensor()),
              "the count depends on the weights, but would get no gradient; add a further loss to "
              "the losses, or give the count a stop_gradient");
-  const std::optional<Value> count = given ? given : count_of_uneven(watch, pass.outputs[0]);
-  if (count) return *count;
-  require_one_for_each_item(pass, inputs);
-  return pass.outputs[0].count();
+  const Tensor& losses = pass.outputs[0];
+  const std::optional<Value> count = given ? given : count_of_uneven(watch, losses);
+  if (!count) require_one_for_each_item(pass, rows);
+  std::vector<Tally> tallies{{0, losses, count.value_or(losses.count())}};
+  for (const auto& [name, metric] : outcome.metrics)
+    tallies.push_back(tally_of_metric(names, name, metric, rows));
+  names.note_call();
+  return tallies;
 }
 
-void put_losses(const ModelState& copy, const Tensor& losses, bool adds) {
-  require_of(trainer_name,
-             losses.defined() && !losses.is_on_group() && losses.worker() == copy.worker,
-             "the model must return its losses, on its replica's worker");
-  const Tensor place = select(copy.gradient, 0, 0);
-  const Tensor wide = losses.dtype() == DType::f32 ? losses : cast(losses, DType::f32);
-  adds ? add_(place, sum(wide)) : sum(wide, into(place));
+void clear_metrics(const Tensor& header, const MetricNames& names) {
+  if (names.header_size() > 2) fill_(slice(header, 0, 2, names.header_size()), 0);
 }
 
-void put_count(const ModelState& copy, const Value& items, bool adds) {
-  const Tensor place = select(copy.gradient, 0, 1);
+void put_sum(const Tensor& header, std::int64_t tally, const Tensor& values, bool adds) {
+  require_of(
+      trainer_name, values.defined() && !values.is_on_group() && values.worker() == header.worker(),
+      "the model must return its {}, on its replica's worker", tally == 0 ? "losses" : "metrics");
+  const Tensor place = select(header, 0, 2 * tally);
+  const Tensor wide = values.dtype() == DType::f32 ? values : cast(values, DType::f32);
+  adds || tally != 0 ? add_(place, sum(wide)) : sum(wide, into(place));
+}
+
+void put_count(const Tensor& header, std::int64_t tally, const Value& items, bool adds) {
+  const Tensor place = select(header, 0, (2 * tally) + 1);
+  adds = adds || tally != 0;
   if (const Tensor* tensor = items.tensor()) {
     require_of(trainer_name, tensor->count() == 1,
                "the count has the shape {}; give one number, such as a sum",

@@ -38,35 +38,68 @@ LayeredModel::LayeredModel(std::vector<DataParallel::Layer> given) {
                "the last layer has returned {} tensors; return only the losses, with any further "
                "ones added to them, or to give a count, return Losses",
                outputs.size());
-    return outputs.count ? Losses(outputs[0], *outputs.count) : Losses(outputs[0]);
+    Losses losses(outputs[0]);
+    losses.count = outputs.count;
+    losses.metrics = outputs.metrics;
+    return losses;
   };
   layers.pop_back();
 }
 
 Tensors LayeredModel::call(const StagePlan::Stage& stage, const Tensors& values,
-                           std::optional<Value>& count) const {
+                           Losses& outcome) const {
   Tensors flowing(values.begin() + std::ssize(stage.uses), values.end());
   for (const auto& [number, uses] : stage.layers) {
     NamedTensors named;
     for (const std::size_t use : uses) named.emplace(stage.uses[use].name, values[use]);
     if (number < layers.size()) {
       LayerOutputs outputs = layers[number](std::move(named), flowing);
-      require_of(trainer_name, !outputs.count, "layer {} has returned Losses, but is not the last",
-                 number);
+      require_of(trainer_name, !outputs.count && outputs.metrics.empty(),
+                 "layer {} has returned Losses, but is not the last", number);
       flowing = std::move(static_cast<Tensors&>(outputs));
       continue;
     }
-    Losses losses = last(std::move(named), flowing);
-    count = losses.count;
-    return {std::move(losses.values)};
+    outcome = last(std::move(named), flowing);
+    return {std::exchange(outcome.values, {})};
   }
   return flowing;
 }
 
 MicroBatching::MicroBatching(const DataParallelOptions& options)
     : pieces(options.micro_batches.value_or(options.stages > 1 ? 4 * options.stages : 1)),
-      schedule(options.schedule) {
+      places_(options.stages),
+      schedule_(options.schedule) {
   require_of(trainer_name, pieces >= 1, "micro_batches is {}; use 1 or more", pieces);
+  const auto* given = std::get_if<Schedule>(&schedule_);
+  if (given == nullptr) return;
+  PassOrder order(trainer_name, *given);
+  require_of(trainer_name, order.places == places_, "the schedule has {} stages, but stages is {}",
+             order.places, places_);
+  require_of(trainer_name, order.micro_batches >= 1, "the schedule has no passes");
+  require_of(
+      trainer_name, options.micro_batches.value_or(order.micro_batches) == order.micro_batches,
+      "the schedule has {} micro-batches, but micro_batches is {}", order.micro_batches, pieces);
+  pieces = order.micro_batches;
+  orders_.emplace(pieces, std::move(order));
+}
+
+const PassOrder& MicroBatching::order_for(std::int64_t rows) {
+  const int count = std::holds_alternative<Schedule>(schedule_)
+                        ? pieces
+                        : static_cast<int>(std::min<std::int64_t>(pieces, rows));
+  const auto known = orders_.find(count);
+  if (known != orders_.end()) return known->second;
+  return orders_.try_emplace(count, trainer_name, schedule_for(schedule_, places_, count))
+      .first->second;
+}
+
+std::string MicroBatching::description() const {
+  std::string text = fmt::format("{} micro-batches:", pieces);
+  if (const auto* known = std::get_if<PipelineSchedule>(&schedule_))
+    return fmt::format("{} schedule {}", text, static_cast<int>(*known));
+  for (const Pass& pass : orders_.at(pieces).passes)
+    text += fmt::format(" {}/{}/{}", pass.stage, pass.micro_batch, static_cast<int>(pass.kind));
+  return text;
 }
 
 }  // namespace troupe::detail

@@ -45,7 +45,7 @@ PassInput pass_input(const ModelState& part, const std::string& name) {
 }
 
 TracedPass::TracedPass(const std::vector<PassInput>& inputs, const Tensors& weights,
-                       const TrainedTensors& trained,
+                       const TrainedTensors* trained,
                        const std::function<Tensors(const Tensors&)>& forward,
                        std::vector<std::uint64_t> earlier)
     : inputs_(inputs.size()),
@@ -60,7 +60,7 @@ TracedPass::TracedPass(const std::vector<PassInput>& inputs, const Tensors& weig
               all.push_back(input.is_traced ? *next++ : input.value);
             return forward(all);
           },
-          of_traced(inputs, &PassInput::value), weights, &trained, std::move(earlier)) {}
+          of_traced(inputs, &PassInput::value), weights, trained, std::move(earlier)) {}
 
 void TracedPass::check_losses(const char* who, bool has_trained_weights) const {
   const Tensor& losses = pullback.outputs[0];
@@ -80,13 +80,17 @@ std::vector<std::size_t> TracedPass::reached_inputs() const {
 }
 
 Tensors TracedPass::backward(Tensors output_gradients, bool adds,
-                             const decltype(GradOptions::on_ready)& on_ready) {
+                             const decltype(GradOptions::on_ready)& on_ready,
+                             const std::vector<bool>& put_off) {
   pullback.outputs.clear();
-  const auto note = [&](std::size_t input, const Tensor& gradient) {
-    if (on_ready) on_ready(traced_[input], gradient);
+  const auto note = [on_ready, traced = traced_](std::size_t input, const Tensor& gradient) {
+    if (on_ready) on_ready(traced[input], gradient);
   };
+  std::vector<bool> late;
+  for (std::size_t i = 0; !put_off.empty() && i < traced_.size(); ++i)
+    late.push_back(put_off[traced_[i]]);
   const Tensors gradients =
-      pullback.backward({destinations_, adds, note}, std::move(output_gradients));
+      pullback.backward({destinations_, adds, note}, std::move(output_gradients), late);
   Tensors all(inputs_);
   for (std::size_t i = 0; i < traced_.size(); ++i) all[traced_[i]] = gradients[i];
   return all;

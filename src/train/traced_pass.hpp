@@ -27,7 +27,7 @@ class TracedPass {
   /// Calls `forward` with the inputs' values. `weights`, `trained` and `earlier` are as for a
   /// `Pullback`.
   TracedPass(const std::vector<PassInput>& inputs, const Tensors& weights,
-             const TrainedTensors& trained, const std::function<Tensors(const Tensors&)>& forward,
+             const TrainedTensors* trained, const std::function<Tensors(const Tensors&)>& forward,
              std::vector<std::uint64_t> earlier = {});
 
   /// Throws unless the first output is fit to be the losses of a model.
@@ -35,9 +35,11 @@ class TracedPass {
   /// The numbers of the inputs that its outputs are made from.
   std::vector<std::size_t> reached_inputs() const;
   /// Returns the gradient of each traced input, which it writes or adds to its destination.
-  /// `output_gradients` are as in `Pullback::backward`. `on_ready` counts all inputs.
+  /// `output_gradients` and `put_off` are as in `Pullback::backward`, but count all inputs, as
+  /// `on_ready` does.
   Tensors backward(Tensors output_gradients, bool adds,
-                   const decltype(GradOptions::on_ready)& on_ready = {});
+                   const decltype(GradOptions::on_ready)& on_ready = {},
+                   const std::vector<bool>& put_off = {});
 
  private:
   std::size_t inputs_;

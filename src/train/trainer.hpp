@@ -10,12 +10,10 @@
 #pragma once
 
 #include "train/batch_rooms.hpp"
-#include "train/optimizer/buffers.hpp"
 #include "train/layered_model.hpp"
+#include "train/layouts/placed_batch.hpp"
 #include "train/model_calls.hpp"
-#include "train/layouts/reducer.hpp"
-#include "train/optimizer/step_monitor.hpp"
-#include "train/turns.hpp"
+#include "train/optimizer/optimizer_core.hpp"
 
 namespace troupe::detail {
 
@@ -38,23 +36,30 @@ class Trainer {
   void note_ready(std::size_t member, std::size_t parameter);
   void note_gradient(std::size_t member, std::size_t parameter);
   void set_count(std::size_t member, const Value& items);
+  void add_metric(std::size_t member, const std::string& name, const Metric& metric);
   void check_parameter(std::size_t parameter) const;
 
-  // These are in recovery.cpp.
+  // These are in evaluation.cpp. `next` gives nothing after the last batch.
+  Future<MetricMeans> evaluate(const std::function<std::optional<Batch>()>& next);
+  ScheduleDrawing draw_schedule(const Batch& batch);
+
   ClearedError clear_error();
-  StateReader state();
+  StateReader state(const CheckpointOptions& options);
   void restore(const NamedArrays& outline, const ArraySource& source);
 
   const ModelGrid grid;
-  const std::shared_ptr<StepMonitor> monitor = StepMonitor::make(grid.states, grid.heads());
+  OptimizerCore optimizer{grid.parts, grid.everyone,
+                          grid.spans_processes ? grid.everyone : grid.heads(),
+                          grid.spans_processes};
   Recordings recordings{{.name = "step"}};
-  Turns turns;
+  MetricNames metrics;
 
  private:
   /// What a hand-written model has done in the call that it is in.
   struct HandWrittenCall {
     const ModelCalls* calls = nullptr;
     std::size_t number = 0;
+    RowCounts rows{};
     /// By parameter.
     std::vector<bool> asked_for{};
     bool has_count = false;
@@ -63,12 +68,27 @@ class Trainer {
     bool fills_each = false;
   };
 
-  void check_batch(const Batch& batch) const;
-  void send_step(const Batch& batch, std::optional<double> rate);
+  /// What lasts from one evaluation to the next.
+  struct Evaluations {
+    Recordings recordings{{.name = "evaluate"}};
+    BatchRooms rooms{};
+    MetricNames metrics{};
+    /// For each worker, the f64 sum of its headers.
+    Tensors sums{};
+  };
+
+  /// By member, the gradient that has its header.
+  Tensors headers() const;
+  /// Alike in every process.
+  std::int64_t header_size() const;
+  void send_step(const Batch& batch, std::optional<double> rate, Lockstep* lockstep);
   /// False if the first call of the model has vouched for the whole step. `joined_rows` is empty
   /// without `whole_batch`.
-  bool send_passes(const Batch& batch, const std::vector<std::int64_t>& joined_rows,
+  bool send_passes(const PlacedBatch& batch, const std::vector<std::int64_t>& joined_rows,
                    const ModelCalls& calls);
+  /// Those of a model that is only a forward pass.
+  bool send_model(const PlacedBatch& batch, const std::vector<std::int64_t>& joined_rows,
+                  const ModelCalls& calls);
   void send_by_hand(std::size_t member, const Tensors& shard);
   /// The buffers, and which weights were used. It returns the latter for each of the grid's states.
   Tensors share_among_replicas() const;
@@ -77,21 +97,23 @@ class Trainer {
   void sealed(const std::function<void()>& send) const;
   /// Sends the rest of a step's collectives, on gradients that have failed with `cause`.
   void fail_in_other_processes(const std::exception_ptr& cause);
+  /// While an exception from `send_step` is being handled.
+  void let_others_know(bool steps, Lockstep* lockstep);
   void end_step();
-  void refuse_if_torn(const char* who) const;
+  /// Calls `send` outside any step, with each process's exception thrown in all. Afterwards the
+  /// buffers and the generators are as they were.
+  void send_aside(const char* who, ModelWatch& watch, const std::function<void(Lockstep*)>& send);
+  void evaluate_batch(const Batch& batch, ModelWatch& watch, Lockstep* lockstep);
 
   Model model_;
   MicroBatching batching_;
   bool records_, joins_batch_;
-  /// A state is *torn* if an update has changed it in part.
-  bool is_torn_ = false;
   Reducer reducer_;
-  ReplicatedBuffers buffers_{grid.parts};
-  WeightUse use_{grid.parts};
-  /// By member, in this step's passes so far.
+  /// By replica, in this step's passes so far.
   std::vector<std::int64_t> rows_;
   ModelWatch watch_;
   BatchRooms rooms_;
+  Evaluations evaluations_;
 
   /// How far the call has come.
   enum class Phase : std::uint8_t { checks, passes, update };

@@ -1,4 +1,4 @@
-// Finding a weight by its name.
+// Weights and metrics, by name.
 #include <troupe/weights.hpp>
 
 #include "train/optimizer/settings.hpp"
@@ -15,6 +15,11 @@ const Tensor& Weights::operator[](std::string_view name) const {
   detail::require_of("Weights", found != tensors_->end(), "there is no weight or buffer named {}",
                      whole);
   return found->second;
+}
+
+bool Weights::contains(std::string_view name) const {
+  detail::require_of("Weights", tensors_ != nullptr, "it has been moved from");
+  return tensors_->contains(prefix_ + std::string(name));
 }
 
 Weights Weights::within(std::string_view prefix) const {
@@ -38,6 +43,13 @@ NamedTensors Weights::all() const {
        at != tensors_->end() && at->first.starts_with(prefix_); ++at)
     found[at->first.substr(prefix_.size())] = at->second;
   return found;
+}
+
+Losses Losses::with(const std::string& name, Metric metric) const {
+  Losses more = *this;
+  detail::require_of("Losses", more.metrics.emplace(name, std::move(metric)).second,
+                     "two metrics are named {}", name);
+  return more;
 }
 
 }  // namespace troupe

@@ -13,6 +13,7 @@
 #include "support/group_ops.hpp"
 #include "support/hold.hpp"
 #include "support/internals.hpp"
+#include "support/layouts.hpp"
 
 namespace troupe::test {
 namespace {
@@ -53,6 +54,33 @@ TEST(Jobs, PassEveryScenarioThroughAUsersBootstrap) {
              [](Runtime& runtime, SocketBootstrap& /*end*/) {
                play_scenarios(runtime, "training runs ahead");
              });
+}
+
+TEST(Jobs, AReplicasStagesMayBeInSeveralProcesses) {
+  for (const int workers : {1, 3}) {
+    as_threads(2, {.workers = workers, .peer_timeout = patience},
+               [](Runtime& runtime, SocketBootstrap& /*end*/) {
+                 for (const auto& [name, scenario] : stage_scenarios()) {
+                   SCOPED_TRACE(name);
+                   scenario(runtime);
+                 }
+               });
+  }
+}
+
+TEST(Jobs, AStageWhoseProcessIsLostIsAnErrorInTheOthers) {
+  std::latch over(2);
+  as_threads(2, {.workers = 1, .peer_timeout = 2s}, [&](Runtime& runtime, SocketBootstrap& end) {
+    DataParallel trainer = layered_trainer(runtime.world(), {.stages = 2});
+    trainer.step(layered_batch(trainer, 0, 8), 0.01);
+    EXPECT_GT(trainer.take_loss().get(), 0);
+    runtime.world().barrier().get();
+    std::this_thread::sleep_for(50ms);
+    end.silent = runtime.process() == 1;
+    for (int round = 0; round < 2 && !end.silent; ++round)
+      EXPECT_FAILS(peer, trainer.step(layered_batch(trainer, 0, 8), 0.01), "process 1");
+    over.arrive_and_wait();
+  });
 }
 
 TEST(Jobs, TensorsOnAGroupOfSeveralProcessesGiveOneWorkersResults) {

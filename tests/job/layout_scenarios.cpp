@@ -16,8 +16,7 @@ void layouts_give_the_same_weights(Runtime& runtime) {
   }
   check_layout(runtime.world(),
                {.tensor_workers = stages_in(runtime), .distribute = {{"table", 0}}});
-  if (runtime.world().size() > 4) return;
-  EXPECT_REJECTED(layered_trainer(runtime.world(), {.stages = runtime.world().size()}),
+  EXPECT_REJECTED(layered_trainer(runtime.world(), {.tensor_workers = runtime.world().size()}),
                   "several processes");
 }
 

@@ -10,6 +10,8 @@ using Scenario = void (*)(Runtime&);
 std::vector<std::pair<const char*, Scenario>> job_scenarios();
 std::vector<std::pair<const char*, Scenario>> run_scenarios();
 std::vector<std::pair<const char*, Scenario>> layout_scenarios();
+/// For a job of two processes with three workers each, or with one each.
+std::vector<std::pair<const char*, Scenario>> stage_scenarios();
 
 inline void forget_failures(const Runtime& runtime) {
   try {

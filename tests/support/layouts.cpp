@@ -23,7 +23,9 @@ std::vector<DataParallel::Layer> four_layers() {
           middle("b."),
           {{"table"}, [](const Weights& w, const Tensors& in) {
              const Tensor losses = cross_entropy(linear(in[0], w["table"]), in[1]).loss;
-             return Losses(cast(losses, DType::f32) * in[2], sum(in[2] != 0));
+             return Losses(cast(losses, DType::f32) * in[2], sum(in[2] != 0))
+                 .with("label", in[1])
+                 .with("counted loss", Metric(where(in[2] != 0, losses, 0), sum(in[2] != 0)));
            }}};
 }
 
@@ -32,6 +34,7 @@ std::vector<double> numbers_in(const HostArray& array) {
   const auto widen = [](const auto& values) {
     return std::vector<double>(values.begin(), values.end());
   };
+  if (array.dtype() == DType::u8) return widen(array.values<std::uint8_t>());
   return array.dtype() == DType::i64 ? widen(array.values<std::int64_t>())
                                      : widen(array.values<float>());
 }
@@ -48,8 +51,9 @@ DataParallel layered_trainer(const Group& group, DataParallelOptions layout) {
   layout.optimizer = AdamW{.epsilon = 1e-3, .weight_decay = 0.1};
   layout.clip_norm = 0.5;
   layout.bucket_bytes = 1 << 10;
-  layout.groups = {{.names = {"fixed"}, .frozen = true},
-                   {.names = {"*bias"}, .weight_decay = 0, .rate_factor = 2}};
+  layout.groups.insert(layout.groups.end(),
+                       {{.names = {"fixed"}, .frozen = true},
+                        {.names = {"*bias"}, .weight_decay = 0, .rate_factor = 2}});
   return {group,
           {drawn("b.weight", {layered_width, layered_width}), drawn("b.bias", {layered_width}),
            drawn("table", {layered_words, layered_width}), drawn("fixed", {layered_width}),
@@ -66,6 +70,7 @@ Batch layered_batch(const DataParallel& trainer, int step, int rows) {
     labels.push_back((tokens.back() * tokens.back()) % static_cast<int>(layered_words));
     factors.push_back(row % 5 == 3 ? 0 : 1);
   }
+  if (trainer.group().workers().empty()) return {};
   const Worker first = trainer.group().workers()[0];
   return shard(trainer.group(), {vector_on<int>(first, tokens), vector_on<int>(first, labels),
                                  vector_on(first, factors)});
@@ -102,44 +107,79 @@ testing::AssertionResult same_state(const NamedArrays& got, const NamedArrays& w
   return testing::AssertionSuccess();
 }
 
-void check_layout(const Group& group, const DataParallelOptions& layout) {
-  DataParallel alone = layered_trainer(group.workers()[0], {.record = false});
+UpdateRule rule_of_whole_parameters() {
+  const auto update = [](const UpdateInputs& in) {
+    const Tensor squares = in.state[0] + mean(in.gradient * in.gradient, keep(-1));
+    const Tensor direction = in.gradient / (sqrt(squares / in.step) + (0.1 * norm(in.weights)));
+    return Updated{in.weights - (in.rate * direction), {squares}};
+  };
+  return {"RowScaled", {"squares"}, update};
+}
+
+void check_layout(const Group& group, const DataParallelOptions& layout,
+                  const std::vector<AnySchedule>& schedules) {
+  DataParallel alone = layered_trainer(
+      group.workers()[0],
+      {.record = false, .groups = layout.groups, .average_decay = layout.average_decay});
   const NamedArrays start = alone.state();
   train_layered(alone);
   const NamedArrays wanted = alone.state();
   EXPECT_FALSE(same_state(start, wanted, 0.01));
   const double loss = alone.take_loss().get(), norm = alone.stats().get().gradient_norm;
   EXPECT_GT(norm, 0.5) << "nothing is clipped";
+  const MetricMeans metrics = alone.take_metrics().get(),
+                    evaluated = alone.evaluate(layered_batch(alone, 7, 5)).get();
+  EXPECT_NEAR(metrics.at("counted loss"), loss, 1e-5 * loss);
+  const auto expect_means = [](const MetricMeans& got, const MetricMeans& means) {
+    EXPECT_EQ(got.size(), means.size());
+    for (const auto& [name, mean] : means) EXPECT_NEAR(got.at(name), mean, 1e-4 * mean) << name;
+  };
 
   DataParallelOptions options = layout;
-  for (const auto schedule :
-       {PipelineSchedule::gpipe, PipelineSchedule::one_forward_one_backward}) {
+  for (std::size_t schedule = 0; schedule < schedules.size(); ++schedule) {
     for (const bool sharded : {false, true}) {
       if (sharded && layout.shard_weights) continue;
       SCOPED_TRACE(testing::Message()
-                   << options.stages << " stages, schedule " << static_cast<int>(schedule)
-                   << ", sharded " << sharded << ", recorded " << options.record);
-      options.schedule = schedule;
+                   << options.stages << " stages, schedule " << schedule << ", sharded " << sharded
+                   << ", recorded " << options.record);
+      options.schedule = schedules[schedule];
       options.shard_optimizer = sharded;
       DataParallel trainer = layered_trainer(group, options);
       train_layered(trainer);
+      expect_means(trainer.evaluate(layered_batch(trainer, 7, 5)).get(), evaluated);
       EXPECT_TRUE(same_state(trainer.state(), wanted));
       EXPECT_NEAR(trainer.take_loss().get(), loss, 1e-4 * loss);
+      expect_means(trainer.take_metrics().get(), metrics);
       EXPECT_NEAR(trainer.stats().get().gradient_norm, norm, 1e-4 * norm);
       const Tensors first = trainer.weights(),
-                    last = trainer.weights(trainer.group().workers().size() - 1);
+                    last = trainer.weights(
+                        std::max<std::size_t>(trainer.group().workers().size(), 1) - 1);
       for (std::size_t i = 0; i < first.size(); ++i) {
         EXPECT_TRUE(matches(first[i], download(alone.weights()[i]), {0, 1e-4}));
         EXPECT_EQ(floats(first[i]), floats(last[i]));
       }
+      if (!layout.average_decay) continue;
+      EXPECT_TRUE(matches(trainer.averaged_weights()["table"],
+                          download(alone.averaged_weights()["table"]), {0, 1e-4}));
     }
   }
+}
+
+Schedule odd_schedule(int stages, int micro_batches) {
+  std::vector<StagePass> passes;
+  for (int i = micro_batches; i-- > 0;) passes.push_back({PassKind::forward, i});
+  for (int i = micro_batches; i-- > 0;)
+    passes.push_back({i % 2 == 0 ? PassKind::input_gradients : PassKind::backward, i});
+  for (int i = 0; i < micro_batches; i += 2) passes.push_back({PassKind::weight_gradients, i});
+  Schedule schedule(stages, passes);
+  return schedule;
 }
 
 void check_bad_steps_on(const Group& group, const DataParallelOptions& layout) {
   DataParallel plain = layered_trainer(group, layout), troubled = layered_trainer(group, layout);
   const Group& heads = troubled.group();
-  const bool has_last_replica = heads.rank_of(heads.workers().back()) + 1 == heads.size();
+  const bool has_last_replica =
+      !heads.workers().empty() && heads.rank_of(heads.workers().back()) + 1 == heads.size();
   // The first stage finds a bad token, and the last one the others.
   for (int flaw = 0; flaw < 4; ++flaw) {
     for (DataParallel* each : {&plain, &troubled}) each->step(layered_batch(plain, flaw, 14), 0.02);

@@ -20,8 +20,17 @@ void step_after_failure(DataParallel& trainer, const Batch& batch, double rate);
 testing::AssertionResult same_state(const NamedArrays& got, const NamedArrays& wanted,
                                     double tolerance = 2e-4);
 
-/// Each schedule, sharded and not, against one worker. `layout` has the rest of the options.
-void check_layout(const Group& group, const DataParallelOptions& layout);
+/// It needs rows, and the norm, of whole parameters.
+UpdateRule rule_of_whole_parameters();
+
+/// Each schedule, sharded and not, against one worker: the state, the metrics and an evaluation.
+/// `layout` has the rest of the options.
+void check_layout(const Group& group, const DataParallelOptions& layout,
+                  const std::vector<AnySchedule>& schedules = {
+                      PipelineSchedule::gpipe, PipelineSchedule::one_forward_one_backward});
+/// As a user might write one: micro-batches from the last to the first, some backward passes in
+/// halves, and those second halves at the very end.
+Schedule odd_schedule(int stages, int micro_batches);
 /// Bad steps change nothing, wherever they go wrong.
 void check_bad_steps_on(const Group& group, const DataParallelOptions& layout);
 

@@ -19,7 +19,7 @@ TEST_P(Optimizers, EachParameterFollowsTheFirstGroupThatNamesIt) {
   const std::vector<ParameterGroup> groups{{.names = {"b[0].bias"}, .frozen = true},
                                            {.names = {"*.bias"}, .weight_decay = 0},
                                            {.names = {"b[0]*"}, .rate_factor = 0.5}};
-  const auto after_a_step = [&](std::variant<Sgd, AdamW> kind) {
+  const auto after_a_step = [&](const OptimizerRule& kind) {
     Optimizer optimizer(parameters, {.optimizer = kind, .compute = DType::bf16, .groups = groups});
     for (const Parameter& each : parameters) fill_(optimizer.gradient(each.name), 3);
     optimizer.step(0.25);

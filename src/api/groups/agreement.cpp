@@ -23,15 +23,26 @@ Numbers exchange_numbers(const Group& group, std::string what, Numbers numbers) 
   return state.runtime->shared.job().largest(std::move(proposal));
 }
 
+void throw_if_failed(const char* who, std::int64_t process) {
+  if (process < 0) return;
+  throw Error(
+      ErrorCode::peer,
+      fmt::format("{}: this call has thrown in process {}, so it counts in none", who, process));
+}
+
 }  // namespace
 
 Numbers largest_in(const char* who, const Group& group, const Numbers& numbers) {
+  if (!crosses_processes(group)) return numbers;
+  return longest_in(fmt::format("{}, to compare {} numbers", who, numbers.size()).c_str(), group,
+                    numbers);
+}
+
+Numbers longest_in(const char* who, const Group& group, const Numbers& numbers) {
   if (!crosses_processes(group) || group.workers().empty()) return numbers;
   refuse_on_worker(who);
   leave_recording(who);
-  return exchange_numbers(
-      group, fmt::format("{}, to compare {} numbers{}", who, numbers.size(), terms_of_thread()),
-      numbers);
+  return exchange_numbers(group, fmt::format("{}{}", who, terms_of_thread()), numbers);
 }
 
 // Values agree if the largest of their hashes is also the smallest.
@@ -92,10 +103,39 @@ void AgreedOrder::end(bool has_failed) {
     if (all.is_early) leave_recording(who_);
   }
   if (all.is_early) all = agree(has_failed, /*is_early=*/true);
-  if (has_failed || all.failed_process < 0) return;
-  throw Error(ErrorCode::peer,
-              fmt::format("{}: this call has thrown in process {}, so it counts in none", who_,
-                          all.failed_process));
+  if (!has_failed) throw_if_failed(who_, all.failed_process);
+}
+
+// The first numbers are the process that has failed, whether any sends its ops as it goes, and
+// whether any is only saying that it begins to. That one has yet to come to the meeting.
+Numbers Lockstep::exchange(bool has_failed, const Numbers& numbers) {
+  const std::string what = fmt::format("{}'s stages{}", who_, terms_of_thread());
+  const int process = Handles::of(group_).runtime->shared.members().process;
+  end();
+  Numbers all;
+  do {
+    const Recorder* recorder = thread_choices().recorder;
+    all = {has_failed ? process : -1, recorder == nullptr ? 1 : 0, 0};
+    all.insert(all.end(), numbers.begin(), numbers.end());
+    all = exchange_numbers(group_, what, std::move(all));
+    if (all[1] != 0) leave_recording(who_);
+  } while (all[2] != 0);
+  if (!has_failed) throw_if_failed(who_, all[0]);
+  is_over_ = has_failed;
+  if (Recorder* recorder = thread_choices().recorder; recorder != nullptr && !is_over_)
+    recorder->before_release = [this, what] { exchange_numbers(group_, what, {-1, 1, 1}); };
+  return {all.begin() + 3, all.end()};
+}
+
+Numbers Lockstep::meet(const Numbers& numbers) { return exchange(/*has_failed=*/false, numbers); }
+
+void Lockstep::fail() {
+  if (!is_over_) exchange(/*has_failed=*/true, {});
+}
+
+void Lockstep::end() {
+  is_over_ = true;
+  if (Recorder* recorder = thread_choices().recorder) recorder->before_release = nullptr;
 }
 
 }  // namespace troupe::detail

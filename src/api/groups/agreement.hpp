@@ -16,6 +16,10 @@ inline bool crosses_processes(const Group& group) {
 std::vector<std::int64_t> largest_in(const char* who, const Group& group,
                                      const std::vector<std::int64_t>& numbers);
 
+/// The same where they may have different numbers of numbers.
+std::vector<std::int64_t> longest_in(const char* who, const Group& group,
+                                     const std::vector<std::int64_t>& numbers);
+
 struct Setting {
   /// For the message.
   const char* what;
@@ -53,6 +57,31 @@ class AgreedOrder {
   /// Null once the order is settled.
   Recorder* recorder_;
   std::size_t first_node_ = 0;
+};
+
+/// Keeps processes that have different ops in step. They meet at the same points, with the same
+/// collectives before each. So if one has to send its held ops, all do, and if one throws, all do.
+class Lockstep {
+ public:
+  Lockstep(const char* who, Group group) : who_(who), group_(std::move(group)) {}
+  Lockstep(const Lockstep&) = delete;
+  Lockstep& operator=(const Lockstep&) = delete;
+  ~Lockstep() { end(); }
+
+  /// As `largest_in`, but held ops stay so, and each process may give any number of numbers. It
+  /// throws if another has failed.
+  std::vector<std::int64_t> meet(const std::vector<std::int64_t>& numbers = {});
+  /// In the place of the next meeting, for a process that has an exception of its own.
+  void fail();
+  /// After the last meeting.
+  void end();
+
+ private:
+  std::vector<std::int64_t> exchange(bool has_failed, const std::vector<std::int64_t>& numbers);
+
+  const char* who_;
+  Group group_;
+  bool is_over_ = false;
 };
 
 }  // namespace troupe::detail

@@ -286,6 +286,11 @@ Attended attend_on_worker(const char* name, const Tensor& q, const Tensor& k, co
 
 Attended attend(const char* name, const Tensor& q, const Tensor& k, const Tensor& v,
                 const AttentionOptions& options, const Into& y, const Into& log_sums) {
+  if (options.dropout != 0 && is_evaluating()) {
+    AttentionOptions without = options;
+    without.dropout = 0;
+    return attend(name, q, k, v, without, y, log_sums);
+  }
   const auto tensors = attention_tensors(q, k, v, options, {if_defined(y), if_defined(log_sums)});
   const bool is_on_group =
       std::ranges::any_of(tensors, [](const Tensor* each) { return detail::is_on_group(each); });

@@ -143,7 +143,7 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   const auto vector = [&](const Tensor& given) {
     return detail::FoldedChannels::vector(given, is_matrix ? Shape{channels} : Shape{channels, 1});
   };
-  if (!training) {
+  if (!training || (running_mean.defined() && is_evaluating())) {
     const auto wide = [&](const Tensor& each) {
       return detail::as_type(each, detail::wide_type(x));
     };

@@ -72,14 +72,26 @@ double keep_scale(const Call& call, double p) {
   return p < 1 ? 1 / (1 - p) : 0;
 }
 
+Tensor empty_mask_for(const Tensor& x) {
+  return detail::map_parts(
+      x, [](const Tensor& part) { return part.worker().empty(part.shape(), DType::boolean); });
+}
+
+Dropout without_dropout(const Tensor& x, double p, const Into& y, const Into& mask) {
+  const Call call("dropout", {&x, if_defined(y), if_defined(mask)}, or_on_group);
+  call.require_floating(x);
+  keep_scale(call, p);
+  auto [first, second] = deliver(call, clone(x), y, fill_(empty_mask_for(x), 1), mask);
+  return {std::move(first), std::move(second)};
+}
+
 // The mask has the draws that one kernel would make for the whole.
 Dropout dropout_on_group(const Tensor& x, double p, Generator* generator, const Into& y,
                          const Into& mask) {
   const Call call("dropout", {&x, if_defined(y), if_defined(mask)}, or_on_group);
   call.require_floating(x);
   const double scale = keep_scale(call, p);
-  const Tensor kept = detail::map_parts(
-      x, [](const Tensor& part) { return part.worker().empty(part.shape(), DType::boolean); });
+  const Tensor kept = empty_mask_for(x);
   random_(kept, Bernoulli{1 - p}, generator);
   auto [first, second] = deliver(call, where(kept, x * scale, 0), y, kept, mask);
   return {std::move(first), std::move(second)};
@@ -100,6 +112,7 @@ Tensor log_softmax_grad(const Tensor& output_gradient, const Tensor& y, const In
 }
 
 Dropout dropout(const Tensor& x, double p, Generator* generator, const Into& y, const Into& mask) {
+  if (is_evaluating()) return without_dropout(x, p, y, mask);
   if (any_on_group(x, y, mask)) return dropout_on_group(x, p, generator, y, mask);
   if (detail::is_tracing()) {
     detail::TracedOp op("dropout", {x}, {y.tensor(), mask.tensor()});

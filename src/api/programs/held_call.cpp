@@ -126,12 +126,17 @@ void HeldCall::attribute_to(std::optional<std::size_t> call) {
 
 void HeldCall::forbid_vouching() { state_->may_vouch = false; }
 
-bool HeldCall::replay_if_vouched() {
+bool HeldCall::replay_if_vouched(const std::function<bool(bool)>& all_can) {
   State& own = *state_;
-  if (!is_holding() || !own.may_vouch || !own.cache.may_vouch) return false;
-  own.first_digest = own.digest(HeldOps(own.recorder, own.arguments), /*is_whole=*/false);
+  const bool may = is_holding() && own.may_vouch && own.cache.may_vouch;
+  if (may) own.first_digest = own.digest(HeldOps(own.recorder, own.arguments), /*is_whole=*/false);
   const std::lock_guard lock(own.cache.mutex);
-  const State::Entry* entry = own.cache.find(*own.first_digest);
+  const State::Entry* entry = may && own.first_digest ? own.cache.find(*own.first_digest) : nullptr;
+  if (all_can && !all_can(entry != nullptr)) {
+    // What has changed elsewhere may change this process's later ops.
+    if (entry != nullptr) forbid_vouching();
+    return false;
+  }
   if (entry == nullptr) return false;
   own.recorder.stop();
   own.run(*entry, {});

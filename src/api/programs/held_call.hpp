@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -60,8 +61,9 @@ class HeldCall {
   /// The ops that follow call 0 depend on the user's code again.
   void forbid_vouching();
   /// After call 0. If its ops are those of a program whose calls were all alike, it *vouches* for
-  /// the rest: that program runs, the holding ends, and this returns true.
-  bool replay_if_vouched();
+  /// the rest: that program runs, the holding ends, and this returns true. If processes have
+  /// to do so together, `all_can` learns whether this one could, and decides.
+  bool replay_if_vouched(const std::function<bool(bool)>& all_can = {});
 
   /// After all ops. Runs their program, which it may compile first. False if they have to go op by
   /// op, since they are new and too many programs have been compiled in vain.

@@ -1,6 +1,8 @@
 // Finding a generator that starts again in each call of a model.
 #include "api/send/model_watch.hpp"
 
+#include <troupe/weights.hpp>
+
 #include "api/send/state.hpp"
 
 namespace troupe::detail {
@@ -33,3 +35,8 @@ void ModelWatch::forget_draws() {
 }
 
 }  // namespace troupe::detail
+
+bool troupe::is_evaluating() {
+  const detail::ModelWatch* model = detail::thread_choices().model;
+  return model != nullptr && model->evaluates;
+}

@@ -45,6 +45,8 @@ class ModelWatch {
   void note_draw(const Generator& generator);
   void forget_draws();
 
+  /// See `troupe::is_evaluating`.
+  bool evaluates = false;
   /// Since `begin_call`.
   std::vector<UnevenLoss> uneven_losses;
   /// What all processes must have alike in this step. It joins the signature of each collective.

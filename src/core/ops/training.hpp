@@ -20,22 +20,19 @@ struct LatchFailure {
 struct DecideStep {
   /// Infinite for none.
   float clip_norm = 0;
-  double beta1 = 0, beta2 = 0;
 
   static Outputs outputs() { return {.count = 6}; }
 
   template <class T>
   struct Operands {
-    /// A boolean, and f32 [3]: the gradient's factor, and AdamW's step size and scale for the
-    /// second moment's root.
+    /// A boolean, and f32 [2]: the gradient's factor, and the step's number.
     T &counts, &scalars;
-    /// The tallies: i64, i64 [2] for those in all and in a row, f64, and f64 [2] for loss and
-    /// items.
+    /// The tallies: i64, i64 [2] for those in all and in a row, f64, and the headers' sums in f64.
     T &steps, &skipped_steps, &mean_norm, &sums;
     /// The same four, which it also reads.
     T &old_steps, &old_skipped_steps, &old_mean_norm, &old_sums;
-    /// In f32. The last has two elements.
-    T &norm, &latch, &rate, &loss_and_items;
+    /// In f32. The last has the loss, the items, and any further numbers to add up.
+    T &norm, &latch, &rate, &header;
   };
   template <class T>
   static Operands<T> name(Cursor<T> next) {

@@ -3,9 +3,11 @@
 
 #include <troupe/files.hpp>
 
+#include "api/groups/agreement.hpp"
 #include "core/warning.hpp"
 #include "train/checkpoints/checksums.hpp"
-#include "train/turns.hpp"
+#include "train/data/loader_progress.hpp"
+#include "train/optimizer/optimizer_core.hpp"
 
 namespace troupe {
 
@@ -26,7 +28,8 @@ NamedArrays outline_of(detail::CheckedFile& checked) {
   NamedArrays outline;
   const auto nothing = std::make_shared<std::byte>();
   for (const std::string& name : file.names()) {
-    const bool is_small = file.shape(name).count() <= 8 || name == "generators";
+    const bool is_small = file.shape(name).count() <= 8 || name == "generators" ||
+                          name == "optimizer" || name.starts_with("rule.");
     outline[name] =
         is_small ? checked.read(name) : HostArray(nothing, file.shape(name), file.dtype(name));
   }
@@ -81,17 +84,18 @@ Metadata with_version(Metadata metadata) {
 
 // The caller holds the trainer's mutex, so no step comes between the loader's position and its
 // state.
-detail::StateReader state_of(const Checkpoints::Subject& trainer, const Loader* loader) {
-  const detail::Turns& turns = trainer.turns;
-  if (loader == nullptr) return trainer.state();
-  const auto [position, batch, seed, last_batch] = Checkpoints::of(*loader);
+detail::StateReader state_of(const Checkpoints::Subject& trainer, const Loader* loader,
+                             const CheckpointOptions& options) {
+  const detail::Turns& turns = trainer.core.turns;
+  if (loader == nullptr) return trainer.state(options);
+  const auto [position, batch, seed, last_batch] = detail::LoaderProgress::of(*loader);
   const bool steps_elsewhere = turns.stepping_thread != std::thread::id() &&
                                turns.stepping_thread != std::this_thread::get_id();
   detail::require_of(
       "save_checkpoint", !steps_elsewhere || last_batch <= turns.last_step,
       "another thread has taken a batch that it has not trained on yet, which a resumed "
       "run would miss; save on that thread, or between its steps");
-  detail::StateReader state = trainer.state();
+  detail::StateReader state = trainer.state(options);
   state.small["loader"] = {std::array{position, static_cast<std::int64_t>(seed), loader->size()},
                            {3}};
   state.small["shuffle"] = {std::array{loader->shuffles()}, {}};
@@ -125,7 +129,7 @@ void write_checkpoint(const std::string& path, const detail::StateReader& state,
 void restore_loader(const std::string& path, const NamedArrays& state, Loader& loader) {
   const std::span numbers = state.at("loader").values<std::int64_t>();
   loader.seek(numbers[0], numbers[1]);
-  const std::int64_t batch = Checkpoints::of(loader).batch;
+  const std::int64_t batch = detail::LoaderProgress::of(loader).batch;
   if (const auto saved = state.find("batch");
       saved != state.end() && saved->second.dtype() == DType::i64) {
     for (const std::int64_t earlier : saved->second.values<std::int64_t>()) {
@@ -149,7 +153,7 @@ Metadata load_into(const std::string& path, const Checkpoints::Subject& trainer,
   NamedArrays state;
   try {
     file = open_checkpoint(path);
-    state = check_checkpoint(path, *file, trainer.parts, loader);
+    state = check_checkpoint(path, *file, trainer.core.parts, loader);
   } catch (...) {
     failure = std::current_exception();
   }
@@ -173,15 +177,12 @@ Metadata load_into(const std::string& path, const Checkpoints::Subject& trainer,
   return metadata;
 }
 
-}  // namespace
-
-void save_checkpoint(const std::string& path, const DataParallel& trainer, const Loader* loader,
-                     const Metadata& metadata) {
+void save_from(const std::string& path, const Checkpoints::Subject& subject, const Loader* loader,
+               const Metadata& metadata, const CheckpointOptions& options) {
   const Metadata all = with_version(metadata);
-  const Checkpoints::Subject subject = Checkpoints::of(trainer);
-  std::unique_lock turn(subject.turns.mutex);
-  const detail::StateReader state = state_of(subject, loader);
-  const Group& group = trainer.group();
+  std::unique_lock turn(subject.core.turns.mutex);
+  const detail::StateReader state = state_of(subject, loader, options);
+  const Group& group = subject.core.everyone;
   std::exception_ptr failure;
   try {
     group.rank_of(group.workers()[0]) == 0 ? write_checkpoint(path, state, all, std::move(turn))
@@ -190,21 +191,20 @@ void save_checkpoint(const std::string& path, const DataParallel& trainer, const
     failure = std::current_exception();
   }
   // The other processes wait for the file, and learn whether it is there.
-  Tensors saved;
-  for (const Worker& worker : group.workers())
-    saved.push_back(worker.full({}, failure == nullptr, DType::boolean));
-  group.broadcast(saved, 0);
+  const bool has_failed = detail::largest_in("save_checkpoint", group, {failure ? 1 : 0})[0] != 0;
   if (failure) std::rethrow_exception(failure);
-  if (!saved[0].item<bool>().get())
-    throw Error(ErrorCode::file, path + ": the process of rank 0 could not write it");
+  if (has_failed) throw Error(ErrorCode::file, path + ": the process of rank 0 could not write it");
 }
 
+}  // namespace
+
+void save_checkpoint(const std::string& path, const DataParallel& trainer, const Loader* loader,
+                     const Metadata& metadata, const CheckpointOptions& options) {
+  save_from(path, Checkpoints::of(trainer), loader, metadata, options);
+}
 void save_checkpoint(const std::string& path, const Optimizer& optimizer, const Loader* loader,
-                     const Metadata& metadata) {
-  const Checkpoints::Subject subject = Checkpoints::of(optimizer);
-  std::unique_lock turn(subject.turns.mutex);
-  const detail::StateReader state = state_of(subject, loader);
-  write_checkpoint(path, state, with_version(metadata), std::move(turn));
+                     const Metadata& metadata, const CheckpointOptions& options) {
+  save_from(path, Checkpoints::of(optimizer), loader, metadata, options);
 }
 
 Metadata load_checkpoint(const std::string& path, DataParallel& trainer, Loader* loader) {

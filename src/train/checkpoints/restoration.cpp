@@ -10,8 +10,8 @@
 #include "api/distributed/shares.hpp"
 #include "api/internal.hpp"
 #include "core/warning.hpp"
-#include "train/optimizer/columns.hpp"
 #include "train/checkpoints/state_reader.hpp"
+#include "train/optimizer/columns.hpp"
 
 namespace troupe::detail {
 namespace {
@@ -36,12 +36,22 @@ std::int64_t saved_count(const NamedArrays& state, const std::string& name) {
   return count;
 }
 
-void require_as_many(const NamedArrays& state, const char* prefix, const char* kind,
-                     std::size_t wanted) {
-  const auto count = std::ranges::count_if(
-      state, [&](const auto& entry) { return entry.first.starts_with(prefix); });
-  require_of("restore", std::cmp_equal(count, wanted), "the state has {} {}, but the model has {}",
-             count, kind, wanted);
+std::size_t count_of(const NamedArrays& state, const char* prefix) {
+  return std::ranges::count_if(state,
+                               [&](const auto& entry) { return entry.first.starts_with(prefix); });
+}
+
+void require_as_many(std::size_t count, const char* kind, std::size_t wanted) {
+  require_of("restore", count == wanted, "the state has {} {}, but the model has {}", count, kind,
+             wanted);
+}
+
+// Empty for the optimiser's own.
+std::string saved_rule(const NamedArrays& state, const std::string& parameter) {
+  const auto found = state.find("rule." + parameter);
+  if (found == state.end()) return {};
+  const std::span bytes = found->second.bytes();
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
 }  // namespace
@@ -56,19 +66,29 @@ Restoration::Restoration(const NamedArrays& state, std::span<const ModelPart> pa
   generators_ = saved_array(state, "generators", DType::i64, {ranks, 3}).to_vector<std::int64_t>();
   compare_settings(state, parts[0].index->settings);
 
-  std::size_t parameters = 0, buffers = 0;
+  std::size_t parameters = 0, buffers = 0, frozen = 0;
   for (const ModelPart& part : parts) {
     if (part.index->tensor_rank != 0) continue;
     for (const FlatIndex::Entry& entry : part.index->parameters)
       take_parameter(state, part.index->settings, entry);
-    for (const FlatIndex::Entry& entry : part.index->buffers)
-      saved_array(state, *loads_.insert("buffers." + entry.name).first, entry.type,
-                  entry.whole_shape());
+    part.index->for_each_array(std::bind_front(&Restoration::take_array, this, std::cref(state)));
+    for (const FlatIndex::Entry& entry : part.index->buffers) {
+      const std::string name = "buffers." + entry.name;
+      saved_array(state, loads_[name] = name, entry.type, entry.whole_shape());
+    }
+    frozen += std::ranges::count_if(part.index->parameters,
+                                    [](const auto& each) { return each.treatment.frozen; });
     parameters += part.index->parameters.size();
     buffers += part.index->buffers.size();
   }
-  require_as_many(state, "weights.", "parameters", parameters);
-  require_as_many(state, "buffers.", "buffers", buffers);
+  require_as_many(count_of(state, "weights.") + count_of(state, "frozen."), "parameters",
+                  parameters);
+  require_as_many(count_of(state, "buffers."), "buffers", buffers);
+  require_of("restore", left_out_.empty() || left_out_.size() == frozen,
+             "it lacks the frozen weights, so the same ones must be frozen here");
+  const bool had_average = count_of(state, "average.") != 0;
+  if (had_average != parts[0].index->settings.average_decay.has_value())
+    differences_.emplace_back(had_average ? "it kept an average" : "it kept no average");
 }
 
 // The first version of the format has no options.
@@ -81,8 +101,9 @@ void Restoration::compare_settings(const NamedArrays& state, const Settings& set
                                        to_string(settings.compute)));
   }
   const auto saved = state.find("optimizer");
-  // That of another optimiser is refused for its moments.
-  if (saved == state.end() || saved->second.shape() != Shape{std::ssize(numbers)}) return;
+  if (saved == state.end()) return;
+  if (saved->second.shape() != Shape{std::ssize(numbers)})
+    return differences_.push_back("the optimiser was not " + settings.rules[0].name);
   const std::span values =
       saved_array(state, "optimizer", DType::f64, saved->second.shape()).values<double>();
   for (std::size_t i = 0; i < numbers.size(); ++i)
@@ -107,6 +128,16 @@ void Restoration::take_parameter(const NamedArrays& state, const Settings& setti
     compare("the rate_factor of " + entry.name, saved.rate_factor, now.rate_factor);
   }
 
+  const std::string rule = saved_rule(state, entry.name),
+                    wanted = now.rule == 0 ? "" : describe_rule(settings.rules[now.rule]);
+  if (!saved.frozen && !now.frozen && rule != wanted) {
+    const char* usual = "the optimiser's own";
+    differences_.push_back(fmt::format("the rule of {} was {} and is {}", entry.name,
+                                       rule.empty() ? usual : rule,
+                                       wanted.empty() ? usual : wanted));
+  }
+  if (saved.frozen) were_frozen_.insert(entry.name);
+
   // Before version 3, every step counted for every parameter that was not frozen.
   const std::string count = "steps." + entry.name;
   const std::int64_t steps = state.contains(count) ? saved_count(state, count)
@@ -114,12 +145,32 @@ void Restoration::take_parameter(const NamedArrays& state, const Settings& setti
                                                    : steps_;
   require_of("restore", steps <= steps_, "{} is {}, of {} steps in all", count, steps, steps_);
   missed_steps_[entry.name] = now.frozen ? 0 : steps_ - steps;
+}
 
-  const std::size_t moments = now.frozen || saved.frozen ? 0 : settings.moments().size();
-  for (std::size_t column = 0; column <= moments; ++column) {
-    const std::string name = array_name(settings, column, entry.name);
-    saved_array(state, name, DType::f32, entry.whole_shape());
-    loads_.insert(name);
+void Restoration::take_array(const NamedArrays& state, const std::string& name,
+                             const FlatIndex::Entry& entry) {
+  const std::string weights = "weights." + entry.name, checksum = "frozen." + entry.name;
+  if (name == weights && state.contains(checksum)) {
+    require_of("restore", entry.treatment.frozen,
+               "{} was frozen and left out, so it cannot be trained here; freeze it", entry.name);
+    left_out_[entry.name] = saved_array(state, checksum, DType::i64, {}).values<std::int64_t>()[0];
+    return;
+  }
+  const std::string& from = name.starts_with("average.") && !state.contains(name) ? weights : name;
+  const bool was_frozen = were_frozen_.contains(entry.name);
+  if (was_frozen && from != weights) return;
+  const bool was_narrow =
+      was_frozen && state.contains(from) && state.at(from).dtype() == DType::bf16;
+  saved_array(state, loads_[name] = from, was_narrow ? DType::bf16 : DType::f32,
+              entry.whole_shape());
+}
+
+void Restoration::compare_frozen(const std::map<std::string, std::int64_t>& sums) const {
+  for (const auto& [name, sum] : left_out_) {
+    require_of("restore", sums.at(name) == sum,
+               "the frozen weight {} was left out, and had other values than it has here; start "
+               "from the same weights",
+               name);
   }
 }
 
@@ -131,9 +182,10 @@ std::exception_ptr Restoration::load(const ArraySource& source) const {
   std::exception_ptr failure;
   const auto fill = [&](const std::string& name, const FlatIndex::Entry& entry,
                         const Tensors& views) {
+    if (!views[0].defined()) return;
     std::optional<HostArray> whole;
     try {
-      if (loads_.contains(name) && !failure) whole = source(name);
+      if (loads_.contains(name) && !failure) whole = source(loads_.at(name));
     } catch (...) {
       failure = std::current_exception();
     }
@@ -149,16 +201,20 @@ std::exception_ptr Restoration::load(const ArraySource& source) const {
   };
   for (const std::span<const ModelPart> stage : stages_of(parts_)) {
     const FlatIndex& index = *stage[0].index;
-    for (std::size_t column = 0; column <= index.settings.moments().size(); ++column) {
-      write_column(stage, column, [&](std::size_t parameter, const Tensors& views) {
-        const FlatIndex::Entry& entry = index.parameters[parameter];
-        fill(array_name(index.settings, column, entry.name), entry, views);
-      });
+    for (std::size_t column = 0; column < index.columns.size(); ++column) {
+      write_column(
+          stage, column,
+          [&](std::size_t parameter, const Tensors& views) {
+            const FlatIndex::Entry& entry = index.parameters[parameter];
+            fill(index.columns[column].name + '.' + entry.name, entry, views);
+          },
+          /*with_frozen=*/!lacks_frozen_weights());
     }
     for (std::size_t i = 0; i < index.buffers.size(); ++i)
       fill("buffers." + index.buffers[i].name, index.buffers[i], kept_buffer(stage, i));
   }
   for (const ModelPart& part : parts_) {
+    if (part.copies.empty()) continue;
     const ModelState& first = part.copies[0];
     std::vector<std::int64_t> missed;
     for (const FlatIndex::Entry& entry : part.index->parameters)

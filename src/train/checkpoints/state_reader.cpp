@@ -6,6 +6,7 @@
 #include <troupe/troupe.hpp>
 
 #include "api/distributed/shares.hpp"
+#include "train/checkpoints/checksums.hpp"
 #include "train/optimizer/columns.hpp"
 
 namespace troupe::detail {
@@ -38,7 +39,7 @@ class Downloads {
     std::size_t bytes() const { return entry->whole_shape().count() * size_of(entry->type); }
     HostArray whole() const {
       if (!entry->is_split()) return parts[0].get();
-      HostArray array(entry->whole_shape(), entry->type);
+      HostArray array(entry->whole_shape(), parts[0].get().dtype());
       for (std::size_t i = 0; i < parts.size(); ++i)
         put_part(array, parts[i].get(), entry->like, i);
       return array;
@@ -66,10 +67,37 @@ class Downloads {
   std::exception_ptr failure_;
 };
 
+Tensors in_this_process(const std::optional<Group>& everyone, std::span<const ModelPart> stage,
+                        std::vector<FlatIndex::Entry> FlatIndex::* list, std::size_t number,
+                        Tensors values) {
+  for (std::size_t i = 0; everyone && i < stage.size(); ++i) {
+    const FlatIndex::Entry& entry = ((*stage[i].index).*list)[number];
+    values[i] = fetch_to_all(*everyone, stage[i], entry.shape, entry.type, values[i])[0];
+  }
+  return values;
+}
+
 }  // namespace
 
-std::string array_name(const Settings& settings, std::size_t column, const std::string& parameter) {
-  return (column == 0 ? "weights" : settings.moments()[column - 1]) + ('.' + parameter);
+std::map<std::string, std::int64_t> frozen_checksums(std::span<const ModelPart> parts,
+                                                     const std::optional<Group>& everyone) {
+  std::map<std::string, std::int64_t> sums;
+  Downloads downloads([&](const std::string& name, const HostArray& array) {
+    sums[name] = checksum_in_blocks(array);
+  });
+  for (const std::span<const ModelPart> stage : stages_of(parts)) {
+    for (const std::size_t column : {FlatIndex::master_column, FlatIndex::frozen_column}) {
+      read_column(stage, column, 0, [&](std::size_t parameter, const Tensors& values) {
+        const FlatIndex::Entry& entry = stage[0].index->parameters[parameter];
+        if (!entry.treatment.frozen) return;
+        Tensors wide = in_this_process(everyone, stage, &FlatIndex::parameters, parameter, values);
+        for (Tensor& part : wide) part = cast(part, DType::f32);
+        downloads.add(entry.name, entry, wide);
+      });
+    }
+  }
+  downloads.finish();
+  return sums;
 }
 
 std::int64_t bits_of(DType type) { return 8 * static_cast<std::int64_t>(size_of(type)); }
@@ -78,7 +106,8 @@ Tensors kept_buffer(std::span<const ModelPart> stage, std::size_t buffer) {
   Tensors views;
   for (const ModelPart& part : stage) {
     const FlatIndex::Entry& entry = part.index->buffers[buffer];
-    views.push_back(entry.view(part.copies[0].buffers.at(entry.type).kept));
+    views.push_back(part.copies.empty() ? Tensor()
+                                        : entry.view(part.copies[0].buffers.at(entry.type).kept));
   }
   return views;
 }
@@ -92,39 +121,54 @@ HostArray generator_rows(const std::vector<Generator>& generators) {
   return {values, {std::ssize(generators), 3}};
 }
 
-StateReader::StateReader(std::span<const ModelPart> parts) : parts_(parts) {
+StateReader::StateReader(std::span<const ModelPart> parts, std::optional<Group> everyone,
+                         const CheckpointOptions& options)
+    : parts_(parts),
+      everyone_(std::move(everyone)),
+      with_frozen_(options.frozen_weights),
+      tallies_(copies_of(parts)[0]->tallies) {
   const Settings& settings = parts[0].index->settings;
   std::vector<double> numbers;
   for (const auto& [name, value] : settings.numbers()) numbers.push_back(value);
   small["optimizer"] = {numbers, {std::ssize(numbers)}};
   small["compute_bits"] = {std::array{bits_of(settings.compute)}, {}};
-  const std::vector<std::int64_t> tallies =
-      parts[0].copies[0].tallies.download<std::int64_t>().get();
+  const std::vector<std::int64_t> tallies = tallies_.download<std::int64_t>().get();
   small["steps"] = {std::array{tallies[0]}, {}};
   small["skipped_steps"] = {std::array{tallies[1]}, {}};
-  for (const std::span<const ModelPart> stage : stages_of(parts)) {
-    const std::vector<std::int64_t> missed =
-        stage[0].copies[0].missed_steps.download<std::int64_t>().get();
-    for (std::size_t i = 0; i < missed.size(); ++i) {
-      const FlatIndex::Entry& entry = stage[0].index->parameters[i];
-      const auto [weight_decay, rate_factor, frozen] = entry.treatment;
-      if (entry.treatment != settings.usual())
-        small["group." + entry.name] = {std::array{weight_decay, rate_factor, frozen ? 1.0 : 0.0},
-                                        {3}};
-      if (!frozen) small["steps." + entry.name] = {std::array{tallies[0] - missed[i]}, {}};
-    }
+  for (const std::span<const ModelPart> stage : stages_of(parts)) add_counts(stage, tallies[0]);
+  if (with_frozen_) return;
+  for (const auto& [name, sum] : frozen_checksums(parts, everyone_))
+    small["frozen." + name] = {std::array{sum}, {}};
+}
+
+void StateReader::add_counts(std::span<const ModelPart> stage, std::int64_t steps) {
+  const FlatIndex& index = *stage[0].index;
+  Tensor counts = stage[0].copies.empty() ? Tensor() : stage[0].copies[0].missed_steps;
+  if (everyone_)
+    counts =
+        fetch_to_all(*everyone_, stage[0], {std::ssize(index.parameters)}, DType::i64, counts)[0];
+  const std::vector<std::int64_t> missed = counts.download<std::int64_t>().get();
+  for (std::size_t i = 0; i < missed.size(); ++i) {
+    const FlatIndex::Entry& entry = index.parameters[i];
+    const auto [weight_decay, rate_factor, frozen, rule] = entry.treatment;
+    if (entry.treatment != index.settings.usual())
+      small["group." + entry.name] = {std::array{weight_decay, rate_factor, frozen ? 1.0 : 0.0},
+                                      {3}};
+    if (frozen) continue;
+    small["steps." + entry.name] = {std::array{steps - missed[i]}, {}};
+    if (rule == 0) continue;
+    const std::string text = describe_rule(index.settings.rules[rule]);
+    small["rule." + entry.name] = {std::vector<std::uint8_t>(text.begin(), text.end()),
+                                   {std::ssize(text)}};
   }
 }
 
 ArrayForms StateReader::forms() const {
   ArrayForms all = forms_of(small);
   for (const ModelPart& part : parts_) {
-    const Settings& settings = part.index->settings;
-    for (const FlatIndex::Entry& entry : part.index->parameters) {
-      const std::size_t moments = entry.treatment.frozen ? 0 : settings.moments().size();
-      for (std::size_t column = 0; column <= moments; ++column)
-        all[array_name(settings, column, entry.name)] = {entry.type, entry.whole_shape()};
-    }
+    part.index->for_each_array([&](const std::string& name, const FlatIndex::Entry& entry) {
+      if (saves(entry)) all[name] = {entry.type, entry.whole_shape()};
+    });
     for (const FlatIndex::Entry& entry : part.index->buffers)
       all["buffers." + entry.name] = {entry.type, entry.whole_shape()};
   }
@@ -135,16 +179,22 @@ void StateReader::read(const Use& use) const {
   Downloads downloads(use);
   for (const std::span<const ModelPart> stage : stages_of(parts_)) {
     const FlatIndex& index = *stage[0].index;
-    for (std::size_t column = 0; column <= index.settings.moments().size(); ++column) {
+    for (std::size_t column = 0; column < index.columns.size(); ++column) {
       read_column(stage, column, 0, [&](std::size_t parameter, const Tensors& values) {
         const FlatIndex::Entry& entry = index.parameters[parameter];
-        downloads.add(array_name(index.settings, column, entry.name), entry, values);
+        if (saves(entry))
+          downloads.add(
+              index.columns[column].name + '.' + entry.name, entry,
+              in_this_process(everyone_, stage, &FlatIndex::parameters, parameter, values));
       });
     }
-    for (std::size_t i = 0; i < index.buffers.size(); ++i)
-      downloads.add("buffers." + index.buffers[i].name, index.buffers[i], kept_buffer(stage, i));
+    for (std::size_t i = 0; i < index.buffers.size(); ++i) {
+      downloads.add(
+          "buffers." + index.buffers[i].name, index.buffers[i],
+          in_this_process(everyone_, stage, &FlatIndex::buffers, i, kept_buffer(stage, i)));
+    }
   }
-  const Future<std::int64_t> steps_afterwards = parts_[0].copies[0].steps.item<std::int64_t>();
+  const Future<std::int64_t> steps_afterwards = select(tallies_, 0, 0).item<std::int64_t>();
   downloads.finish();
   require_of("state", steps_afterwards.get() == small.at("steps").values<std::int64_t>()[0],
              "a recorded step has run on another thread meanwhile; save between its runs");

@@ -6,11 +6,12 @@
 
 namespace troupe::detail {
 
-/// Of a parameter's array, for a `ModelState::column`.
-std::string array_name(const Settings& settings, std::size_t column, const std::string& parameter);
 std::int64_t bits_of(DType type);
-/// Each part's share of a buffer, in the first replica.
+/// Each part's share of a buffer, in its first copy. Undefined if there is none here.
 Tensors kept_buffer(std::span<const ModelPart> stage, std::size_t buffer);
+/// Of each frozen weight in f32, by name. `everyone` is as for a `StateReader`.
+std::map<std::string, std::int64_t> frozen_checksums(std::span<const ModelPart> parts,
+                                                     const std::optional<Group>& everyone);
 /// One row for each generator.
 HostArray generator_rows(const std::vector<Generator>& generators);
 
@@ -19,8 +20,9 @@ class StateReader {
  public:
   using Use = std::function<void(const std::string& name, const HostArray& array)>;
 
-  /// `parts` are those of one replica. It blocks for the counts.
-  explicit StateReader(std::span<const ModelPart> parts);
+  /// `everyone` is set if a process may lack some of the parts. It blocks for the counts.
+  StateReader(std::span<const ModelPart> parts, std::optional<Group> everyone,
+              const CheckpointOptions& options);
 
   ArrayForms forms() const;
   /// Shows each array, and holds only a few at a time. If `use` is empty or throws, it still takes
@@ -28,11 +30,19 @@ class StateReader {
   void read(const Use& use) const;
   NamedArrays all() const;
 
-  /// All but the weights, moments and buffers. The caller adds the generators.
+  /// All but the weights, the rules' state and the buffers. The caller adds the generators.
   NamedArrays small;
 
  private:
+  void add_counts(std::span<const ModelPart> stage, std::int64_t steps);
+  bool saves(const FlatIndex::Entry& entry) const {
+    return with_frozen_ || !entry.treatment.frozen;
+  }
+
   std::span<const ModelPart> parts_;
+  std::optional<Group> everyone_;
+  bool with_frozen_;
+  Tensor tallies_;
 };
 
 }  // namespace troupe::detail

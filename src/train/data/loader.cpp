@@ -14,9 +14,9 @@
 #include "api/groups/agreement.hpp"
 #include "api/internal.hpp"
 #include "core/start_thread.hpp"
+#include "train/data/loader_progress.hpp"
 #include "train/data/sample_order.hpp"
-#include "train/data/samples.hpp"
-#include "train/turns.hpp"
+#include "train/data/sequences.hpp"
 
 namespace troupe {
 
@@ -94,7 +94,7 @@ class Loader::State {
       throw Error(ErrorCode::wrong_thread, "Loader: the source must not call its own loader");
   }
 
-  detail::Checkpoints::LoaderProgress progress() {
+  detail::LoaderProgress progress() {
     const std::lock_guard lock(mutex_);
     return {position_, options_.batch, options_.seed, last_batch_};
   }
@@ -252,10 +252,13 @@ class Loader::State {
 };
 
 Loader::Loader(const Group& group, std::vector<HostArray> arrays, const LoaderOptions& options)
-    : state_(std::make_shared<State>(group, detail::samples_in(std::move(arrays)), options)) {}
+    : state_(std::make_shared<State>(group, detail::samples_in(std::move(arrays)), options)) {
+  detail::require_of("Loader", !options.length && !options.pack,
+                     "the rows of arrays have one length already; to pad or pack, give a source");
+}
 Loader::Loader(const Group& group, std::int64_t size, Source source, const LoaderOptions& options)
-    : state_(
-          std::make_shared<State>(group, detail::samples_from(size, std::move(source)), options)) {}
+    : state_(std::make_shared<State>(
+          group, detail::sequences_from(size, std::move(source), options), options)) {}
 Loader::Loader(Loader&& other) noexcept = default;
 Loader& Loader::operator=(Loader&& other) noexcept {
   Loader taken(std::move(other));
@@ -288,7 +291,7 @@ std::optional<Batch> Loader::next(std::chrono::duration<double> timeout) {
   return state_->next(std::min<std::chrono::duration<double>>(std::chrono::years(1), timeout));
 }
 
-detail::Checkpoints::LoaderProgress detail::Checkpoints::of(const Loader& loader) {
+detail::LoaderProgress detail::LoaderProgress::of(const Loader& loader) {
   return loader.state().progress();
 }
 

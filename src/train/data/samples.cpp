@@ -9,9 +9,6 @@
 namespace troupe::detail {
 namespace {
 
-// A list of that many takes a gibibyte.
-constexpr std::int64_t most_listed_samples = std::int64_t{1} << 27;
-
 constexpr std::size_t most_copied_from_a_file = std::size_t{64} << 20;
 
 bool is_mapped_file(const void* address) {
@@ -38,6 +35,8 @@ std::uint64_t fingerprint_of(const std::vector<HostArray>& arrays) {
   return checksum_of(std::as_bytes(std::span(hashes)));
 }
 
+}  // namespace
+
 std::string describe_sample(const std::vector<HostArray>& arrays) {
   std::string text;
   for (const HostArray& array : arrays)
@@ -45,8 +44,6 @@ std::string describe_sample(const std::vector<HostArray>& arrays) {
                         to_string(array.shape()));
   return text.empty() ? "nothing" : text;
 }
-
-}  // namespace
 
 Samples samples_in(std::vector<HostArray> arrays) {
   const std::int64_t count = common_rows("Loader", arrays);
@@ -102,7 +99,8 @@ Samples samples_from(std::int64_t count, Loader::Source source) {
     };
     if (!std::ranges::equal(arrays, first, is_alike)) {
       throw Error(ErrorCode::invalid_argument,
-                  fmt::format("Loader: sample {} has {}, but sample 0 has {}; pad all to one size",
+                  fmt::format("Loader: sample {} has {}, but sample 0 has {}; for sequences, set "
+                              "the option `length`",
                               sample, describe_sample(arrays), describe_sample(first)));
     }
     for (std::size_t i = 0; i < to.size(); ++i)

@@ -9,6 +9,8 @@ namespace troupe::detail {
 
 /// Also of positions, over all epochs.
 inline constexpr std::int64_t most_samples = std::int64_t{1} << 62;
+/// A list of that many takes a gibibyte.
+inline constexpr std::int64_t most_listed_samples = std::int64_t{1} << 27;
 
 struct Samples {
   /// Of a batch's tensors, with an axis for the rows.
@@ -28,6 +30,8 @@ struct Samples {
   /// Throws if it finds that the values have changed. It may be empty.
   std::function<void()> check{};
 };
+
+std::string describe_sample(const std::vector<HostArray>& arrays);
 
 Samples samples_in(std::vector<HostArray> arrays);
 Samples samples_from(std::int64_t count, Loader::Source source);

@@ -1,6 +1,7 @@
 // Adjacent ranks make up a replica, so each part's group has every nth rank.
 #include "train/layouts/model_grid.hpp"
 
+#include <cmath>
 #include <numeric>
 
 #include <fmt/ranges.h>
@@ -9,30 +10,47 @@
 
 #include "api/distributed/shares.hpp"
 #include "api/internal.hpp"
+#include "train/layered_model.hpp"
 #include "train/optimizer/columns.hpp"
 #include "train/traced_pass.hpp"
 
 namespace troupe::detail {
 namespace {
 
-void check_replicas(const Group& group, const StagePlan& plan) {
+// Returns whether any replica is in several processes.
+bool check_replicas(const Group& group, const StagePlan& plan, const DataParallelOptions& options) {
   require_of(trainer_name, !group.workers().empty(), "the group has no worker in this process");
-  const auto size = static_cast<int>(plan.parts());
-  require_of(
-      trainer_name, group.size() % size == 0,
-      "a replica of {} stage{}{} needs {} workers, but the group has {}, which is not a "
-      "multiple of that",
-      plan.stages.size(), plan.stages.size() == 1 ? "" : "s",
-      plan.tensor_workers > 1 ? fmt::format(" of {} tensor_workers", plan.tensor_workers) : "",
-      size, group.size());
-  std::map<int, int> here;
-  for (const Worker& worker : group.workers()) ++here[group.rank_of(worker) / size];
-  for (const auto& [replica, workers] : here) {
-    require_of(trainer_name, workers == size,
-               "ranks {} to {} make up one replica, but are in several processes; give each "
-               "process a multiple of {} workers",
-               replica * size, ((replica + 1) * size) - 1, size);
-  }
+  const int size = plan.workers, of_stage = options.tensor_workers;
+  require_of(trainer_name, group.size() % size == 0,
+             "a replica of {} stage{}{} needs {} workers, but the group has {}, which is not a "
+             "multiple of that",
+             options.stages, options.stages == 1 ? "" : "s",
+             of_stage > 1 ? fmt::format(" of {} tensor_workers", of_stage) : "", size,
+             group.size());
+  // The last of the runs of so many ranks that is only partly here.
+  const auto last_divided = [&](int length) {
+    std::map<int, int> here;
+    for (const Worker& worker : group.workers()) ++here[group.rank_of(worker) / length];
+    std::erase_if(here, [&](const auto& each) { return each.second == length; });
+    return here.empty() ? -1 : here.rbegin()->first;
+  };
+  const std::vector<std::int64_t> divided =
+      largest_in(trainer_name, group, {last_divided(of_stage), last_divided(size)});
+  require_of(trainer_name, divided[0] < 0,
+             "ranks {} to {} make up one stage, but are in several processes; give each process a "
+             "multiple of {} workers",
+             divided[0] * of_stage, ((divided[0] + 1) * of_stage) - 1, of_stage);
+  require_of(trainer_name, divided[1] < 0 || !options.shard_weights || group.size() == size,
+             "shard_weights needs each replica in one process; give each a multiple of {} workers, "
+             "or use shard_optimizer",
+             size);
+  return divided[1] >= 0;
+}
+
+std::vector<int> replicas_here(const Group& group, const StagePlan& plan) {
+  std::set<int> numbers;
+  for (const Worker& worker : group.workers()) numbers.insert(group.rank_of(worker) / plan.workers);
+  return {numbers.begin(), numbers.end()};
 }
 
 std::string list_of(const std::vector<Parameter>& tensors, bool with_types) {
@@ -45,13 +63,14 @@ std::string list_of(const std::vector<Parameter>& tensors, bool with_types) {
 
 void require_same_model(const Group& group, const Settings& settings, const StagePlan& plan,
                         const std::vector<Parameter>& parameters,
-                        const DataParallelOptions& options) {
+                        const DataParallelOptions& options, bool spans_processes) {
   std::string groups, owners;
   for (const Parameter& each : parameters) {
     const Treatment own = settings.treatment_of(each.name);
     if (own != settings.usual())
-      groups +=
-          fmt::format("{} {} {} {}; ", each.name, own.weight_decay, own.rate_factor, own.frozen);
+      groups += fmt::format("{} {} {} {} {}; ", each.name, own.weight_decay, own.rate_factor,
+                            own.frozen ? to_string(each.initial.dtype()) : "trained",
+                            describe_rule(settings.rules[own.rule]));
   }
   for (const auto& [name, owner] : plan.owners) owners += fmt::format("{} on {}; ", name, owner);
   std::string splits = fmt::format("{} tensor_workers; ", plan.tensor_workers);
@@ -62,7 +81,9 @@ void require_same_model(const Group& group, const Settings& settings, const Stag
       {{"their parameters' names, shapes or order", list_of(parameters, /*with_types=*/false)},
        {"their buffers' names, types, shapes or order",
         list_of(options.buffers, /*with_types=*/true)},
-       {"the optimiser's options", fmt::to_string(fmt::join(settings.numbers(), ", "))},
+       {"the optimiser's options",
+        fmt::format("{} {}, average_decay {}", settings.rules[0].name,
+                    fmt::join(settings.numbers(), ", "), settings.average_decay.value_or(NAN))},
        {"the compute type", std::string(to_string(settings.compute))},
        {"their groups of parameters", groups},
        {"bucket_bytes", std::to_string(options.bucket_bytes)},
@@ -70,26 +91,29 @@ void require_same_model(const Group& group, const Settings& settings, const Stag
         fmt::format("{}, {}", options.shard_optimizer, options.shard_weights)},
        {"whole_batch", fmt::to_string(options.whole_batch)},
        {"micro_batches or the schedule",
-        options.shard_weights ? fmt::format("{}, {}", options.micro_batches.value_or(0),
-                                            static_cast<int>(options.schedule))
-                              : ""},
+        options.shard_weights || spans_processes ? MicroBatching(options).description() : ""},
        {"how their weights are distributed", splits},
        {"which worker holds each weight", owners}});
 }
 
-Group stage_from(const Group& group, const StagePlan& plan, std::size_t first_worker) {
+Group stage_from(const Group& group, const StagePlan& plan, int first_rank) {
   std::vector<int> ranks(plan.tensor_workers);
-  std::iota(ranks.begin(), ranks.end(), group.rank_of(group.workers()[first_worker]));
+  std::iota(ranks.begin(), ranks.end(), first_rank);
   return group.subgroup(ranks);
 }
 
-// They are never used, so they take no memory. It checks the layout first.
-NamedTensors placed_like(const Group& group, const Settings& settings, const StagePlan& plan,
-                         const std::vector<Parameter>& parameters,
+Group first_stage_here(const ModelGrid& grid) {
+  return stage_from(grid.everyone, grid.plan, grid.everyone.rank_of(grid.everyone.workers()[0]));
+}
+
+// They are never used, so they take no memory. It compares the processes' models first.
+NamedTensors placed_like(const ModelGrid& grid, const std::vector<Parameter>& parameters,
                          const DataParallelOptions& options) {
-  check_replicas(group, plan);
-  if (crosses_processes(group)) require_same_model(group, settings, plan, parameters, options);
-  const Group stage = stage_from(group, plan, 0);
+  const StagePlan& plan = grid.plan;
+  if (grid.crosses_processes())
+    require_same_model(grid.everyone, grid.settings, plan, parameters, options,
+                       grid.spans_processes);
+  const Group stage = first_stage_here(grid);
   NamedTensors all;
   for (const std::vector<Parameter>* list : {&parameters, &options.buffers}) {
     for (const auto& [name, initial] : *list) {
@@ -114,17 +138,19 @@ std::vector<ModelPart> make_parts(const ModelGrid& grid, const std::vector<Param
   const Group& group = grid.everyone;
   const StagePlan& plan = grid.plan;
   const auto weights = plan.shares_of(parameters), buffers = plan.shares_of(options.buffers);
-  const auto count = static_cast<int>(plan.parts());
+  const int count = plan.workers;
   FlatCuts cuts{options.shard_optimizer || options.shard_weights ? group.size() / count : 1,
                 options.bucket_bytes, 0, grid.split_like, options.shard_weights};
   std::vector<ModelPart> parts;
-  for (int part = 0; part < count; ++part) {
+  for (int part = 0; std::cmp_less(part, plan.parts()); ++part) {
     std::vector<int> ranks;
-    for (int rank = part; rank < group.size(); rank += count) ranks.push_back(rank);
+    for (int rank = part % count; rank < group.size(); rank += count) ranks.push_back(rank);
     cuts.tensor_rank = part % plan.tensor_workers;
     const std::size_t stage = part / plan.tensor_workers;
-    parts.emplace_back(count == 1 ? group : group.subgroup(ranks), grid.settings, weights[stage],
-                       buffers[stage], cuts);
+    parts
+        .emplace_back(count == 1 ? group : group.subgroup(ranks), grid.settings, weights[stage],
+                      buffers[stage], cuts)
+        .first_rank = ranks[0];
   }
   return parts;
 }
@@ -133,25 +159,27 @@ std::vector<ModelPart> make_parts(const ModelGrid& grid, const std::vector<Param
 
 ModelGrid::ModelGrid(Group group, const std::vector<std::vector<std::string>>& seen,
                      const std::vector<Parameter>& parameters, const DataParallelOptions& options)
-    : settings(
-          trainer_name, parameters,
-          {options.optimizer, options.compute, options.clip_norm, options.groups, options.buffers}),
+    : settings(trainer_name, parameters,
+               {options.optimizer, options.compute, options.clip_norm, options.groups,
+                options.buffers, options.average_decay}),
       plan(seen, parameters, options),
       everyone(std::move(group)),
-      split_like(placed_like(everyone, settings, plan, parameters, options)),
+      spans_processes(check_replicas(everyone, plan, options)),
+      replicas(replicas_here(everyone, plan)),
+      split_like(placed_like(*this, parameters, options)),
       parts(make_parts(*this, parameters, options)) {
-  for (std::size_t member = 0; member < members(); ++member) {
-    for (const ModelPart& part : parts) states.push_back(&part.copies[member]);
-  }
+  for (const ModelState* state : states) numbers_.emplace(state, numbers_.size());
   for (const Parameter& parameter : parameters) names_.push_back(parameter.name);
+  has_trained = std::ranges::any_of(
+      parts, [](const ModelPart& part) { return !part.index->sections.empty(); });
   note_trained(trained, states, parameters, settings);
-  for (std::size_t first = 0; first < states.size(); first += plan.tensor_workers)
-    stage_groups_.push_back(stage_from(everyone, plan, first));
   views_.resize(members());
   for (std::size_t member = 0; member < members(); ++member) {
+    for (const StagePlan::Stage& stage : plan.stages)
+      stage_groups_.push_back(stage_from(everyone, plan, rank_of(member, stage.first_part)));
     for (const auto& [name, owner] : plan.owners) {
       const std::optional<std::size_t> number = parts[owner].index->find_parameter(name);
-      if (number && shards_weights()) continue;
+      if (find(member, owner) == nullptr || (number && shards_weights())) continue;
       views_[member][name] = join(member, name, [&](std::size_t part) {
         const ModelState& state = at(member, part);
         return number ? state.read_only_views[*number] : pass_input(state, name).value;
@@ -170,40 +198,82 @@ Tensor ModelGrid::join(std::size_t member, const std::string& name,
                     std::move(each));
 }
 
-Tensors ModelGrid::master_weights(std::size_t member) const {
-  const bool gathers = shards_weights() || (is_sharded() && settings.compute != DType::f32);
-  return joined_masters(member, gathers ? std::optional(DType::f32) : std::nullopt);
-}
-
-NamedTensors ModelGrid::named_weights(std::size_t member) const {
-  NamedTensors all = views_[member];
-  const Tensors gathered = shards_weights() ? joined_masters(member, settings.compute) : Tensors{};
-  for (std::size_t i = 0; i < gathered.size(); ++i) all[names_[i]] = gathered[i];
+NamedTensors ModelGrid::joined(const std::vector<NamedTensors>& by_part, std::size_t member) const {
+  NamedTensors all;
+  for (const auto& [name, owner] : plan.owners) {
+    if (!by_part[owner].contains(name)) continue;
+    if (!spans_processes) {
+      all[name] = join(member, name, [&](std::size_t part) { return by_part[part].at(name); });
+      continue;
+    }
+    Tensors each;
+    for (std::size_t i = 0; i < plan.tensor_workers; ++i) {
+      const FlatIndex& index = *parts[owner + i].index;
+      const Tensor& own = by_part[owner + i].at(name);
+      const std::int64_t type = largest_in(trainer_name, everyone,
+                                           {own.defined() ? static_cast<int>(own.dtype()) : 0})[0];
+      each.push_back(fetch_to_all(everyone, parts[owner + i], index.entry_named(name).shape,
+                                  static_cast<DType>(type), own)[i]);
+    }
+    const auto like = split_like.find(name);
+    all[name] = join_parts(first_stage_here(*this),
+                           like != split_like.end() ? like->second : Tensor(), std::move(each));
+  }
   return all;
 }
 
-Tensors ModelGrid::joined_masters(std::size_t member, std::optional<DType> gathered) const {
+Tensors ModelGrid::master_weights(std::size_t member) const {
+  const bool gathers =
+      spans_processes || shards_weights() || (is_sharded() && settings.compute != DType::f32);
+  const NamedTensors all =
+      joined_masters(member, gathers ? std::optional(DType::f32) : std::nullopt);
+  Tensors listed;
+  for (const std::string& name : names_) listed.push_back(all.at(name));
+  return listed;
+}
+
+NamedTensors ModelGrid::named_weights(std::size_t member) const {
+  if (!shards_weights() && !spans_processes) return views_[member];
+  NamedTensors all = joined_masters(member, settings.compute);
+  std::vector<NamedTensors> buffers(parts.size());
+  for (std::size_t part = 0; spans_processes && part < parts.size(); ++part) {
+    for (std::size_t i = 0; i < parts[part].index->buffers.size(); ++i)
+      buffers[part][parts[part].index->buffers[i].name] =
+          parts[part].copies.empty() ? Tensor() : parts[part].copies[0].buffer_views[i];
+  }
+  for (const auto& [name, copy] : joined(buffers))
+    all[name] = read_only(copy, "a copy of a buffer; write the trainer's `buffer`");
+  all.insert(views_[member].begin(), views_[member].end());
+  return all;
+}
+
+NamedTensors ModelGrid::joined_masters(std::size_t member, std::optional<DType> gathered) const {
   std::vector<NamedTensors> by_part;
   for (const ModelPart& part : parts) {
-    const ModelState& copy = part.copies[member];
     NamedTensors& named = by_part.emplace_back();
+    const auto add_copy = [&](std::size_t parameter, const Tensors& values) {
+      const FlatIndex::Entry& entry = part.index->parameters[parameter];
+      Tensor& own = named[entry.name];
+      if (values[0].defined())
+        own =
+            cast(values[0], entry.type == DType::f32 ? gathered.value_or(entry.type) : entry.type);
+      if (shards_weights() && !entry.treatment.frozen) trained.add_copy(own);
+    };
     if (gathered) {
-      read_column({&part, 1}, 0, member, [&](std::size_t parameter, const Tensors& values) {
-        const FlatIndex::Entry& entry = part.index->parameters[parameter];
-        const Tensor& own = named[entry.name] = cast(values[0], *gathered);
-        if (shards_weights() && !entry.treatment.frozen) trained.add_copy(own);
-      });
+      for (const std::size_t column : {FlatIndex::master_column, FlatIndex::frozen_column})
+        read_column({&part, 1}, column, spans_processes ? 0 : member, add_copy);
       continue;
     }
-    for (const FlatIndex::Entry& entry : part.index->parameters)
-      named[entry.name] = entry.view(is_sharded() ? copy.compute : copy.master);
+    const ModelState& copy = part.copies[member];
+    for (std::size_t i = 0; i < part.index->parameters.size(); ++i) {
+      const FlatIndex::Entry& entry = part.index->parameters[i];
+      named[entry.name] =
+          is_sharded() || entry.type != DType::f32 ? copy.weight_views[i] : entry.view(copy.master);
+    }
   }
-  Tensors listed;
-  for (const std::string& name : names_) {
-    const auto part_in = [&](std::size_t part) { return by_part[part].at(name); };
-    listed.push_back(read_only(join(member, name, part_in), trainers_weight));
-  }
-  return listed;
+  NamedTensors all = joined(by_part, member);
+  for (auto& [name, weight] : all) weight = read_only(weight, trainers_weight);
+  return all;
 }
 
 }  // namespace troupe::detail

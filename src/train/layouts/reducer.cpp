@@ -30,7 +30,8 @@ Reducer::Reducer(const ModelGrid& grid, bool learns)
     buckets_.back().span.begin = 0;
     ++buckets_.back().awaited;
   }
-  if (learns && !grid.shards_weights() && grid.heads().size() > 1 && buckets_.size() > 1)
+  if (learns && !grid.shards_weights() && !grid.spans_processes && grid.heads().size() > 1 &&
+      buckets_.size() > 1)
     ready_after_.resize(buckets_.size());
 }
 
@@ -39,7 +40,7 @@ void Reducer::begin(bool reduces) {
   for (const ModelPart& part : grid_.parts) fresh.ready.emplace_back(part.index->parameters.size());
   for (const Bucket& bucket : buckets_) fresh.missing.push_back(bucket.awaited);
   progress_.assign(grid_.members(), fresh);
-  reduces_ = reduces;
+  reduces_ = reduces && !grid_.spans_processes;
   reduced_ = 0;
   shares_.clear();
 }
@@ -67,9 +68,9 @@ void Reducer::count_down(std::size_t member, std::size_t bucket) {
 void Reducer::complete(std::size_t member, std::size_t turns) {
   for (std::size_t& done = progress_[member].turns_done; done < turns; ++done) {
     const auto& [part, span, awaited] = buckets_[order_[done]];
+    if (grid_.find(member, part) == nullptr) continue;
     const ModelState& copy = grid_.at(member, part);
-    if (has_accumulated)
-      add_(span.of(copy.gradient), span.of(accumulated_[state_number(member, part)]));
+    if (has_accumulated) add_(span.of(copy.gradient), span.of(accumulated_[grid_.number_of(copy)]));
     // The collective may be sent much later. With an event here, it waits for no more than it must.
     if (reduces_ && !is_recording() && grid_.heads().size() > 1 && done + 1 < order_.size())
       copy.worker.stream(current_stream()).record();
@@ -90,10 +91,10 @@ void Reducer::reduce(std::size_t turns) {
     const Span span =
         part.is_sharded() && bucket.span.begin == 0 ? part.index->buckets[0] : bucket.span;
     Tensors gradients, shares;
-    for (std::size_t member = 0; member < grid_.members(); ++member) {
-      gradients.push_back(span.of(part.copies[member].gradient));
+    for (const ModelState& copy : part.copies) {
+      gradients.push_back(span.of(copy.gradient));
       if (part.is_sharded())
-        shares.push_back(part.index->in_shard(span).of(shares_[state_number(member, bucket.part)]));
+        shares.push_back(part.index->in_shard(span).of(shares_[grid_.number_of(copy)]));
     }
     part.is_sharded() ? scatter_gradients(part.group, gradients, shares)
                       : sum_gradients(part.group, gradients);

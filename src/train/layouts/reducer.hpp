@@ -12,7 +12,8 @@ class Reducer {
   /// The grid must outlive it. With `learns`, see `learn_order`.
   Reducer(const ModelGrid& grid, bool learns);
 
-  /// Starts a pass. One that does not `reduce` only adds the accumulated gradients.
+  /// Starts a pass. One that does not `reduce` only adds the accumulated gradients. Where replicas
+  /// span processes, all collectives wait for `reduce_rest`.
   void begin(bool reduces);
   bool is_ready(std::size_t member, std::size_t part, std::size_t parameter) const {
     return progress_[member].ready[part][parameter];
@@ -55,9 +56,6 @@ class Reducer {
     std::size_t turns_done = 0;
   };
 
-  std::size_t state_number(std::size_t member, std::size_t part) const {
-    return (member * grid_.parts.size()) + part;
-  }
   void count_down(std::size_t member, std::size_t bucket);
   void complete(std::size_t member, std::size_t turns);
   void reduce(std::size_t turns);

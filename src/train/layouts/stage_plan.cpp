@@ -5,22 +5,26 @@
 #include <numeric>
 #include <set>
 
+#include "pipeline/order.hpp"
 #include "train/names.hpp"
 
 namespace troupe::detail {
 namespace {
 
 std::vector<int> layers_by_stage(int layers, const DataParallelOptions& options) {
-  const int stages = options.stages;
-  require_of(trainer_name, stages >= 1, "stages is {}; use 1 or more", stages);
-  require_of(trainer_name, stages <= layers,
-             "{} stages need as many layers, but the model has {}; give it as a list of layers",
-             stages, layers);
+  require_of(trainer_name, options.stages >= 1, "stages is {}; use 1 or more", options.stages);
+  const int chunks = chunks_in(options.schedule);
+  const std::string of_chunks = chunks > 1 ? fmt::format(" of {} chunks", chunks) : "";
+  require_of(trainer_name, options.stages <= layers / chunks,
+             "{} stages{} need as many layers, but the model has {}; give it as a list of layers",
+             options.stages, of_chunks, layers);
+  const int stages = options.stages * chunks;
   std::vector<int> counts = options.stage_layers;
   for (int stage = 0; options.stage_layers.empty() && stage < stages; ++stage)
     counts.push_back((layers + stages - 1 - stage) / stages);
   require_of(trainer_name, std::ssize(counts) == stages,
-             "stage_layers has {} numbers, but stages is {}", counts.size(), stages);
+             "stage_layers has {} numbers, but stages is {}{}", counts.size(), options.stages,
+             chunks > 1 ? ", each" + of_chunks : "");
   require_of(trainer_name, std::ranges::min(counts) >= 1,
              "stage_layers has {}; each stage needs a layer", std::ranges::min(counts));
   const std::int64_t total = std::reduce(counts.begin(), counts.end(), std::int64_t{0});
@@ -91,6 +95,7 @@ StagePlan::StagePlan(const std::vector<std::vector<std::string>>& seen,
     }
     stages.push_back(std::move(stage));
   }
+  workers = options.stages * options.tensor_workers;
   for (const std::string& name : listed)
     require_of(trainer_name, owners.contains(name), "no layer names {} among its weights", name);
 }

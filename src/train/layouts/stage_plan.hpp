@@ -11,7 +11,8 @@ namespace troupe::detail {
 
 inline constexpr const char* trainer_name = "DataParallel";
 
-/// A *part* is what one worker of a replica holds. They are numbered as the replica's ranks are.
+/// A *part* is what one worker of a replica holds of one stage. As for a `Pass`, each chunk counts
+/// as a stage here, so a worker may have several parts.
 struct StagePlan {
   /// A parameter or a buffer that a stage needs.
   struct Use {
@@ -39,10 +40,13 @@ struct StagePlan {
             const std::vector<Parameter>& parameters, const DataParallelOptions& options);
 
   std::size_t parts() const { return stages.back().end_part; }
+  std::size_t stage_of(std::size_t part) const { return part / tensor_workers; }
   /// By stage, those that it keeps. The split ones come last.
   std::vector<std::vector<Parameter>> shares_of(const std::vector<Parameter>& all) const;
 
   std::size_t tensor_workers;
+  /// Of a replica. Its parts go to them in turn.
+  int workers = 0;
   std::vector<Stage> stages;
   /// By name, as in `Use`.
   std::map<std::string, std::size_t> owners;

@@ -8,30 +8,43 @@
 
 namespace troupe::detail {
 
-Tensor carry(const Tensor& tensor, const Group& to, Direction direction) {
-  if (!tensor.defined()) return tensor;
-  Tensors parts = raw_parts(tensor);
-  for (std::size_t i = 0; i < parts.size(); ++i) {
-    const Worker& worker = to.workers()[i];
-    if (parts[i].worker() == worker) continue;
-    const StreamGuard guard(worker.side_stream(static_cast<int>(direction)));
-    parts[i] = parts[i].to(worker);
-  }
-  return tensor.is_on_group() ? join_parts(to, tensor, std::move(parts)) : parts[0];
-}
-
-StageWeights::StageWeights(const ModelGrid& grid, Reducer& reducer, WeightShards* shards,
+StageWeights::StageWeights(const ModelGrid& grid, Reducer* reducer, WeightShards* shards,
                            std::size_t member)
-    : grid_(grid), reducer_(reducer), shards_(shards), member_(member) {
+    : grid_(grid), links_(grid, member), reducer_(reducer), shards_(shards), member_(member) {
   for (const StagePlan::Stage& stage : grid.plan.stages) {
     std::vector<PassInput>& own = lasting_.emplace_back(stage.uses.size());
     for (std::size_t i = 0; i < own.size(); ++i) {
       const StagePlan::Use& use = stage.uses[i];
       const bool is_borrowed = use.user != use.owner;
-      if (is_borrowed || shards == nullptr) own[i] = owned(use, WeightShards::whole_step);
+      const std::size_t owner = grid.plan.stage_of(use.owner), user = grid.plan.stage_of(use.user);
+      if ((is_borrowed || shards == nullptr) && links_.is_here(owner))
+        own[i] = owned(use, WeightShards::whole_step);
       if (!is_borrowed) continue;
-      own[i].value = carry(own[i].value, group_of(use.user), Direction::onward);
+      own[i].value =
+          links_.move(own[i].value, owner, user, links_.form_of(use, /*of_gradient=*/false));
+      own[i].is_traced = is_trained(use) && links_.is_here(user);
+      own[i].parameter = grid.parts[use.owner].index->find_parameter(use.name).value_or(0);
       own[i].destination = room_for_gradient(use, own[i]);
+    }
+  }
+}
+
+bool StageWeights::is_trained(const StagePlan::Use& use) const {
+  const FlatIndex& index = *grid_.parts[use.owner].index;
+  return reducer_ != nullptr && index.find_parameter(use.name) &&
+         !index.entry_named(use.name).treatment.frozen;
+}
+
+void StageWeights::zero_gradients() const {
+  for (std::size_t part = 0; part < grid_.parts.size(); ++part) {
+    if (const ModelState* copy = grid_.find(member_, part))
+      fill_(slice(copy->gradient, 0, FlatIndex::chunk, copy->gradient.count()), 0);
+  }
+  for (std::size_t stage = 0; stage < lasting_.size(); ++stage) {
+    for (std::size_t i = 0; i < lasting_[stage].size(); ++i) {
+      const StagePlan::Use& use = grid_.plan.stages[stage].uses[i];
+      if (use.user == use.owner || !lasting_[stage][i].is_traced) continue;
+      for (const Tensor& part : raw_parts(lasting_[stage][i].destination)) fill_(part, 0);
     }
   }
 }
@@ -44,6 +57,7 @@ PassInput StageWeights::owned(const StagePlan::Use& use, int micro_batch) const 
                      : pass_input(grid_.at(member_, part), use.name);
   };
   PassInput input = of_part(use.owner);
+  if (reducer_ == nullptr) input = {input.value};
   for (Tensor PassInput::* field : {&PassInput::value, &PassInput::destination}) {
     if (grid_.plan.tensor_workers > 1 && (input.*field).defined())
       input.*field =
@@ -67,7 +81,6 @@ std::vector<PassInput> StageWeights::inputs(const Pass& pass) {
     if (is_by_micro_batch() && use.user == use.owner) all[i] = owned(use, pass.micro_batch);
     if (is_by_micro_batch() && use.user != use.owner)
       all[i].destination = room_for_gradient(use, all[i]);
-    has_trained_ = has_trained_ || all[i].is_traced;
   }
   return all;
 }
@@ -76,7 +89,7 @@ Tensors StageWeights::read_only(int stage) const {
   const StagePlan::Stage& own = grid_.plan.stages[stage];
   Tensors all;
   for (std::size_t part = own.first_part; part < own.end_part; ++part)
-    all.insert(all.end(), {grid_.at(member_, part).compute, grid_.at(member_, part).master});
+    std::ranges::copy(grid_.at(member_, part).all_weights(), std::back_inserter(all));
   for (std::size_t i = 0; i < own.uses.size(); ++i) {
     const StagePlan::Use& use = own.uses[i];
     if (!grid_.plan.shared_by_stages.contains(use.name)) continue;
@@ -98,7 +111,7 @@ void StageWeights::before_backward(const Pass& pass, Pullback& pullback) {
 void StageWeights::note_complete(const Pass& pass, std::size_t use, const Tensor& gradient) {
   const StagePlan::Use& own = grid_.plan.stages[pass.stage].uses[use];
   if (own.user != own.owner) {
-    owed_.emplace_back(&own, gradient);
+    owed_[own.name] = gradient;
     return;
   }
   for (const Tensor& term : std::exchange(returned_[own.name], {})) add_(gradient, term);
@@ -130,12 +143,17 @@ void StageWeights::after_complete(const Pass& pass) {
 
 void StageWeights::set_ready(std::size_t owner, std::size_t parameter) const {
   for (std::size_t i = 0; i < grid_.plan.tensor_workers; ++i)
-    reducer_.set_ready(member_, owner + i, parameter);
+    reducer_->set_ready(member_, owner + i, parameter);
 }
 
-void StageWeights::return_borrowed() {
-  for (const auto& [use, gradient] : std::exchange(owed_, {}))
-    returned_[use->name].push_back(carry(gradient, group_of(use->owner), Direction::back));
+void StageWeights::return_borrowed(int stage) {
+  for (const StagePlan::Use& use : grid_.plan.stages[stage].uses) {
+    if (use.user == use.owner || !is_trained(use)) continue;
+    const Tensor term =
+        links_.move(std::exchange(owed_[use.name], {}), stage, grid_.plan.stage_of(use.owner),
+                    links_.form_of(use, /*of_gradient=*/true));
+    if (term.defined()) returned_[use.name].push_back(term);
+  }
 }
 
 }  // namespace troupe::detail

@@ -28,9 +28,10 @@ WeightShards::WeightShards(const ModelGrid& grid, std::vector<Pass> passes)
 void WeightShards::begin_pass() {
   const Pass& pass = passes_[begun_++];
   const StagePlan::Stage& stage = grid_.plan.stages[pass.stage];
-  for (std::size_t part = stage.first_part; order_ && part < stage.end_part; ++part) {
+  for (std::size_t part = stage.first_part;
+       order_ && pass.kind != PassKind::weight_gradients && part < stage.end_part; ++part) {
     Round& own = round(pass.micro_batch, part);
-    Buckets& buckets = pass.backward ? own.backward : own.forward;
+    Buckets& buckets = pass.is_forward() ? own.forward : own.backward;
     for (std::size_t bucket = 0; bucket < buckets.size(); ++bucket)
       gathered(buckets, 0, part, bucket);
   }
@@ -39,9 +40,12 @@ void WeightShards::begin_pass() {
 void WeightShards::end_pass() {
   const Pass& pass = passes_[ended_++];
   const StagePlan::Stage& stage = grid_.plan.stages[pass.stage];
-  for (std::size_t part = stage.first_part; pass.backward && part < stage.end_part; ++part) {
-    scatter(part, std::move(round(pass.micro_batch, part).gradients));
-    rounds_.erase({pass.micro_batch, part});
+  for (std::size_t part = stage.first_part; part < stage.end_part; ++part) {
+    if (pass.gives_inputs()) round(pass.micro_batch, part).backward.clear();
+    if (pass.gives_weights()) scatter(part, std::move(round(pass.micro_batch, part).gradients));
+    // An evaluation has only forward passes.
+    if (pass.gives_weights() || passes_.back().is_forward())
+      rounds_.erase({pass.micro_batch, part});
   }
 }
 
@@ -70,9 +74,11 @@ const Tensor& WeightShards::gathered(Buckets& buckets, std::size_t member, std::
   if (!wholes.empty()) return wholes[member];
   const ModelPart& owner = grid_.parts[part];
   const Span& span = owner.index->buckets[bucket];
+  const std::size_t column = owner.index->weights_column(bucket);
   Tensors shards;
   for (const ModelState& copy : owner.copies) {
-    shards.push_back(owner.index->in_shard(span).of(copy.compute));
+    shards.push_back(owner.index->columns[column].holding(span).of(
+        column == FlatIndex::master_column ? copy.compute : copy.columns[column]));
     wholes.push_back(copy.worker.empty({span.size()}, copy.compute.dtype()));
   }
   gather_weights(owner.group, shards, wholes, /*floats=*/true);

@@ -2,7 +2,6 @@
 // own would, so the buckets add them up as in any other step.
 #include "train/layouts/whole_batch_pass.hpp"
 
-#include <bit>
 #include <ranges>
 
 #include <troupe/troupe.hpp>
@@ -26,19 +25,27 @@ PassInput replicated_input(const ModelGrid& grid, const std::string& name) {
 }
 
 // What is replicated counts once, on rank 0.
-void put_headers(const ModelGrid& grid, const Tensor& losses, const Value& count) {
+void put_headers(const ModelGrid& grid, const ModelCalls& calls, const Tally& tally) {
   const Group& group = grid.heads();
+  const auto& [number, values, count] = tally;
   const Tensor* counted = count.tensor();
-  require_of(trainer_name, losses.group() == group,
-             "the model must return its losses on the group that its batch is on");
-  const Tensors of_losses = raw_parts(losses),
+  require_of(trainer_name, values.group() == group,
+             "the model must return its {} on the group that its batch is on",
+             number == 0 ? "losses" : "metrics");
+  const Tensors of_values = raw_parts(values),
                 of_count = counted != nullptr ? raw_parts(replicate(*counted, group)) : Tensors{};
   for (std::size_t member = 0; member < grid.members(); ++member) {
-    const ModelState& copy = grid.at(member, 0);
-    const bool is_first = group.rank_of(copy.worker) == 0;
-    put_losses(copy, is_first || losses.split_axis() ? of_losses[member] : copy.worker.zeros({}));
-    put_count(copy, !is_first ? Value(0) : counted != nullptr ? Value(of_count[member]) : count);
-    if (grid.crosses_processes()) put_latch(copy);
+    const Tensor& header = calls.headers[member];
+    const bool is_first = grid.replicas[member] == 0;
+    if (number == 0) clear_metrics(header, calls.metrics);
+    put_sum(header, number,
+            is_first || values.split_axis() ? of_values[member] : header.worker().zeros({}));
+    put_count(header, number,
+              !is_first            ? Value(0)
+              : counted != nullptr ? Value(of_count[member])
+                                   : count);
+    if (number == 0 && grid.crosses_processes() && calls.reducer != nullptr)
+      put_latch(grid.at(member, 0));
   }
 }
 
@@ -63,8 +70,7 @@ std::vector<std::int64_t> rows_by_rank(const ModelGrid& grid, const Batch& batch
 }
 
 bool send_whole_batch_pass(const LayeredModel& model, const ModelGrid& grid, const Batch& batch,
-                           const std::vector<std::int64_t>& rows, Reducer& reducer,
-                           const ModelCalls& calls) {
+                           const std::vector<std::int64_t>& rows, const ModelCalls& calls) {
   const StagePlan::Stage& stage = grid.plan.stages[0];
   std::vector<PassInput> inputs;
   inputs.reserve(stage.uses.size() + batch[0].size());
@@ -76,30 +82,33 @@ bool send_whole_batch_pass(const LayeredModel& model, const ModelGrid& grid, con
     inputs.push_back({whole.emplace_back(join_rows(grid.heads(), rows, std::move(parts)))});
   }
   for (const ModelState* copy : grid.states)
-    read_only.insert(read_only.end(), {copy->compute, copy->master});
+    std::ranges::copy(copy->all_weights(), std::back_inserter(read_only));
+  const bool trains = calls.reducer != nullptr;
+  for (PassInput& input : inputs) input.is_traced = input.is_traced && trains;
 
-  std::optional<Value> given;
+  Losses outcome{Tensor()};
   calls.watch.begin_call();
   calls.enter(0);
-  TracedPass pass(inputs, read_only, grid.trained,
-                  [&](const Tensors& values) { return model.call(stage, values, given); });
-  calls.note_pass(pass.pullback);
+  TracedPass pass(inputs, read_only, trains ? &grid.trained : nullptr,
+                  [&](const Tensors& values) { return model.call(stage, values, outcome); });
+  calls.note_pass(pass.pullback, outcome);
   for (const std::int64_t each : rows) calls.note(each);
-  if (given && given->tensor() == nullptr)
-    calls.note(std::bit_cast<std::uint64_t>(given->scalar().real()));
   calls.leave();
-  for (const std::size_t input : pass.reached_inputs()) calls.use.note(0, inputs[input].parameter);
-  pass.check_losses(trainer_name, std::ranges::any_of(inputs, &PassInput::is_traced));
-  put_headers(grid, pass.pullback.outputs[0],
-              count_of_items(calls.watch, pass.pullback, given, whole));
+  for (const std::size_t input : pass.reached_inputs()) calls.use->note(0, inputs[input].parameter);
+  pass.check_losses(trainer_name, trains && grid.has_trained);
+  for (const Tally& tally :
+       tallies_of(calls.watch, pass.pullback, outcome, row_counts(whole), calls.metrics))
+    put_headers(grid, calls, tally);
+  outcome = Tensor();
   calls.watch.uneven_losses.clear();
   if (!grid.crosses_processes() && calls.replay_if_vouched()) return false;
+  if (!trains) return true;
 
   for (std::size_t member = 0; member < grid.members(); ++member)
-    reducer.set_header_ready(member, 0);
+    calls.reducer->set_header_ready(member, 0);
   pass.backward({}, /*adds=*/false, [&](std::size_t input, const Tensor& /*gradient*/) {
     for (std::size_t member = 0; member < grid.members(); ++member)
-      reducer.set_ready(member, 0, inputs[input].parameter);
+      calls.reducer->set_ready(member, 0, inputs[input].parameter);
   });
   return true;
 }

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "train/layered_model.hpp"
-#include "train/model_calls.hpp"
 #include "train/layouts/reducer.hpp"
+#include "train/model_calls.hpp"
 
 namespace troupe::detail {
 
@@ -13,7 +13,6 @@ std::vector<std::int64_t> rows_by_rank(const ModelGrid& grid, const Batch& batch
 
 /// As `send_staged_passes`, but for the members with no rows too.
 bool send_whole_batch_pass(const LayeredModel& model, const ModelGrid& grid, const Batch& batch,
-                           const std::vector<std::int64_t>& rows, Reducer& reducer,
-                           const ModelCalls& calls);
+                           const std::vector<std::int64_t>& rows, const ModelCalls& calls);
 
 }  // namespace troupe::detail

@@ -11,6 +11,7 @@ namespace troupe::detail {
 ReplicatedBuffers::ReplicatedBuffers(std::span<const ModelPart> parts) {
   for (const ModelPart& part : parts) {
     for (const auto& [type, size] : part.index->buffer_sizes) {
+      if (part.copies.empty()) continue;
       Flat& flat = flats_.emplace_back(Flat{&part});
       for (const ModelState& copy : part.copies) {
         flat.writes.emplace_back(flat.copies.emplace_back(copy.buffers.at(type)).live);
@@ -45,8 +46,10 @@ void ReplicatedBuffers::merge(const std::vector<std::int64_t>& rows, bool all) c
     if (flat.part->group.size() == 1 || flat.copies[0].live.count() == 0 ||
         !(all || std::ranges::any_of(flat.writes, &WriteCount::has_grown)))
       continue;
-    is_floating(flat.copies[0].live.dtype()) ? merge_floats(flat, rows)
-                                             : merge_integers(flat, rows);
+    std::vector<std::int64_t> own;
+    own.reserve(flat.copies.size());
+    for (const ModelState& copy : flat.part->copies) own.push_back(rows[copy.replica]);
+    is_floating(flat.copies[0].live.dtype()) ? merge_floats(flat, own) : merge_integers(flat, own);
   }
 }
 

@@ -18,9 +18,9 @@ class ReplicatedBuffers {
   /// Since the last update.
   bool has_user_written() const { return has_user_written_; }
 
-  /// After the last pass: each gets the mean over the replicas, weighted by their rows. Integers
-  /// that differ make it fail. Unless it is told to do `all`, it leaves out those that nothing
-  /// wrote.
+  /// After the last pass: each gets the mean over the replicas, weighted by the `rows` of each.
+  /// Integers that differ make it fail. Unless it is told to do `all`, it leaves out those that
+  /// nothing wrote.
   void merge(const std::vector<std::int64_t>& rows, bool all) const;
 
   /// After a pass, after an update, and after a pass that threw.

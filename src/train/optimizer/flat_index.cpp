@@ -2,6 +2,7 @@
 #include "train/optimizer/flat_index.hpp"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include <troupe/ops/views.hpp>
@@ -52,19 +53,28 @@ FlatIndex::FlatIndex(Settings settings, const std::vector<Parameter>& parameters
       shards_weights(cuts.shards_weights && shards > 1),
       size(chunk * shards),
       bucket_numbers_(parameters.size()) {
+  std::vector<std::size_t> with_master, without;
   for (const Parameter& each : parameters) {
+    const Treatment treatment = this->settings.treatment_of(each.name);
+    const bool stays = treatment.frozen && this->settings.compute == DType::bf16 &&
+                       each.initial.dtype() == DType::bf16;
+    if (treatment.frozen) (stays ? without : with_master).push_back(this->parameters.size());
     parameter_numbers_[each.name] = this->parameters.size();
-    this->parameters.emplace_back(entry_for(each, DType::f32, cuts)).treatment =
-        this->settings.treatment_of(each.name);
+    this->parameters.emplace_back(entry_for(each, stays ? DType::bf16 : DType::f32, cuts))
+        .treatment = treatment;
   }
-  add_buckets(/*frozen=*/false, cuts.bucket_bytes);
-  trained_buckets_ = buckets.size();
-  trained_end = size;
-  const auto first_split = std::ranges::find_if(this->parameters, [](const Entry& each) {
-    return each.is_split() && !each.treatment.frozen;
-  });
-  replicated_end_ = first_split != this->parameters.end() ? first_split->offset : trained_end;
-  add_buckets(/*frozen=*/true, cuts.bucket_bytes);
+  add_trained(cuts.bucket_bytes);
+  add_buckets(with_master, cuts.bucket_bytes);
+  columns.push_back({{{0, size}, 0, buckets.size()}, "weights", DType::f32, shards});
+  columns.push_back({add_buckets(without, cuts.bucket_bytes), "weights", this->settings.compute,
+                     shards_weights ? shards : 1});
+  for (Section& section : sections) {
+    section.first_column = columns.size();
+    for (const std::string& name : this->settings.rules[section.rule].state)
+      columns.push_back({section, name, DType::f32, shards});
+  }
+  if (this->settings.average_decay)
+    columns.push_back({{{0, trained_end}, 0, trained_buckets_}, "average", DType::f32, shards});
   for (const Parameter& each : buffers) {
     const DType type = each.initial.dtype();
     buffer_numbers_[each.name] = this->buffers.size();
@@ -72,18 +82,35 @@ FlatIndex::FlatIndex(Settings settings, const std::vector<Parameter>& parameters
   }
 }
 
+void FlatIndex::add_trained(std::size_t bucket_bytes) {
+  std::map<std::pair<bool, std::size_t>, std::vector<std::size_t>> by_split_and_rule;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    const Entry& entry = parameters[i];
+    if (!entry.treatment.frozen)
+      by_split_and_rule[{entry.is_split(), entry.treatment.rule}].push_back(i);
+  }
+  replicated_end_ = size;
+  for (const auto& [kind, numbers] : by_split_and_rule) {
+    sections.push_back({add_buckets(numbers, bucket_bytes), kind.second});
+    if (!kind.first) replicated_end_ = size;
+  }
+  if (buckets.empty()) {
+    buckets.push_back({{size, size + (shards > 1 ? chunk * shards : 0)}});
+    size = buckets[0].end;
+  }
+  trained_buckets_ = buckets.size();
+  trained_end = size;
+}
+
 // They fill from the last parameter, so the small one is that which a backward pass finishes last.
-void FlatIndex::add_buckets(bool frozen, std::size_t least_bytes) {
-  std::vector<Bucket> added(frozen ? 0 : 1);
+FlatIndex::Stretch FlatIndex::add_buckets(const std::vector<std::size_t>& numbers,
+                                          std::size_t least_bytes) {
+  const std::int64_t begin = size;
+  std::vector<Bucket> added;
   std::size_t bytes = 0;
-  for (std::size_t i = parameters.size(); i-- > 0;) {
-    if (parameters[i].treatment.frozen != frozen) continue;
-    const auto is_closed = [&](const Bucket& bucket) {
-      return !bucket.parameters.empty() &&
-             (bytes >= least_bytes ||
-              parameters[bucket.parameters[0]].is_split() != parameters[i].is_split());
-    };
-    if (added.empty() || is_closed(added.back())) {
+  for (const std::size_t i : std::views::reverse(numbers)) {
+    if (added.empty() || bytes >= least_bytes ||
+        parameters[added.back().parameters[0]].is_split() != parameters[i].is_split()) {
       added.emplace_back();
       bytes = 0;
     }
@@ -102,6 +129,28 @@ void FlatIndex::add_buckets(bool frozen, std::size_t least_bytes) {
     if (shards > 1) size = whole_chunks(std::max(size, bucket.begin + 1), shards);
     bucket.end = size;
     buckets.push_back(std::move(bucket));
+  }
+  return {{begin, size}, buckets.size() - added.size(), buckets.size()};
+}
+
+FlatIndex::Share FlatIndex::share_of(std::size_t parameter, const Column& column, int shard) const {
+  const Entry& entry = parameters[parameter];
+  const Span& bucket = buckets[bucket_of(parameter)];
+  const Span piece = column.shards > 1 ? piece_of(bucket, shard) : bucket;
+  const std::int64_t begin = std::max(entry.offset, piece.begin),
+                     end = std::min(entry.offset + entry.shape.count(), piece.end);
+  if (begin >= end) return {};
+  const std::int64_t shift = column.holding(bucket).begin - piece.begin;
+  return {{begin + shift, end + shift}, {begin - entry.offset, end - entry.offset}};
+}
+
+void FlatIndex::for_each_array(
+    const std::function<void(const std::string&, const Entry&)>& visit) const {
+  for (const Column& column : columns) {
+    for (const Bucket& bucket : buckets_of(column)) {
+      for (const std::size_t number : bucket.parameters)
+        visit(column.name + '.' + parameters[number].name, parameters[number]);
+    }
   }
 }
 

@@ -17,7 +17,7 @@ struct Span {
 };
 
 struct FlatCuts {
-  /// Among how many replicas the master weights and the moments are shared out.
+  /// Among how many replicas the master weights and the rules' state are shared out.
   int shards = 1;
   std::size_t bucket_bytes = std::numeric_limits<std::size_t>::max();
   /// Where a stage is a group: which of its workers this is, and by name, a tensor that is placed
@@ -28,9 +28,10 @@ struct FlatCuts {
   bool shards_weights = false;
 };
 
-/// The parameters' tensor starts with a header, in which a gradient has the sum of the losses and
-/// the number of items. The trained parameters follow in their order, and then the frozen ones. The
-/// buffers of each type have a tensor of their own.
+/// The parameters' tensor starts with a header, in which a gradient has the sum of the losses, the
+/// number of items, and the metrics. The trained parameters follow in *sections*, each with one
+/// rule. Then come the frozen ones, and last those of them that have no master weights. The buffers
+/// of each type have a tensor of their own.
 ///
 /// Adjacent parameters make up a *bucket*. A *shard* has an equal piece of the header and of each
 /// bucket, end to end. So with one shard, that is all of it. No bucket has both split parameters
@@ -50,6 +51,7 @@ struct FlatIndex {
     std::string name;
     /// Of what this worker holds.
     Shape shape;
+    /// As it is kept and saved.
     DType type;
     /// From `FlatCuts::split_like`.
     Tensor like{};
@@ -59,6 +61,33 @@ struct FlatIndex {
 
   struct Bucket : Span {
     std::vector<std::size_t> parameters{};
+  };
+
+  /// Some adjacent buckets.
+  struct Stretch : Span {
+    std::size_t first_bucket = 0, end_bucket = 0;
+  };
+  struct Section : Stretch {
+    /// Among the settings' rules. Its state is in the columns from `first_column` on.
+    std::size_t rule = 0, first_column = 0;
+  };
+  /// A flat tensor that lasts from step to step, with a value for each element of some parameters.
+  struct Column : Stretch {
+    /// Where a shard has its piece of these buckets.
+    Span holding(Span buckets) const {
+      return {(buckets.begin - begin) / shards, (buckets.end - begin) / shards};
+    }
+
+    /// Its arrays in a saved state start with this.
+    std::string name{};
+    DType type = DType::f32;
+    int shards = 1;
+  };
+  /// The master weights, and the weights that have none. The rules' state follows, and any average.
+  static constexpr std::size_t master_column = 0, frozen_column = 1;
+  /// What a shard has of a parameter: where in a column, and which of the parameter's elements.
+  struct Share {
+    Span in_column, in_parameter;
   };
 
   FlatIndex(Settings settings, const std::vector<Parameter>& parameters,
@@ -81,13 +110,26 @@ struct FlatIndex {
   Span piece_of(Span bucket, int shard) const;
   /// Those of the trained parameters come first. There is at least one.
   std::span<const Bucket> trained_buckets() const { return {buckets.data(), trained_buckets_}; }
-  std::span<const Bucket> buckets_with(bool frozen) const {
-    return frozen ? buckets : trained_buckets();
+  std::span<const Bucket> buckets_of(const Stretch& stretch) const {
+    return std::span(buckets).first(stretch.end_bucket).subspan(stretch.first_bucket);
   }
+  /// The column that has this bucket's weights.
+  std::size_t weights_column(std::size_t bucket) const {
+    return bucket < columns[master_column].end_bucket ? master_column : frozen_column;
+  }
+  /// Shows each parameter in each column that has it, with the name of that array in a saved state.
+  void for_each_array(const std::function<void(const std::string&, const Entry&)>& visit) const;
+  /// Both spans may be empty.
+  Share share_of(std::size_t parameter, const Column& column, int shard) const;
 
   /// Among `parameters`, or `buffers`. Empty if there is none of that name.
   std::optional<std::size_t> find_parameter(std::string_view name) const;
   std::optional<std::size_t> find_buffer(std::string_view name) const;
+  /// Of either kind, which it has.
+  const Entry& entry_named(std::string_view name) const {
+    const std::optional<std::size_t> parameter = find_parameter(name);
+    return parameter ? parameters[*parameter] : buffers[find_buffer(name).value_or(0)];
+  }
 
   Settings settings;
   int shards;
@@ -97,11 +139,14 @@ struct FlatIndex {
   /// As they were listed.
   std::vector<Entry> parameters, buffers;
   std::vector<Bucket> buckets;
+  std::vector<Section> sections;
+  std::vector<Column> columns;
   std::int64_t trained_end = 0, size = 0;
   std::map<DType, std::int64_t> buffer_sizes;
 
  private:
-  void add_buckets(bool frozen, std::size_t least_bytes);
+  Stretch add_buckets(const std::vector<std::size_t>& numbers, std::size_t least_bytes);
+  void add_trained(std::size_t bucket_bytes);
 
   std::size_t trained_buckets_ = 0;
   std::int64_t replicated_end_ = 0;

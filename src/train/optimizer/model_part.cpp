@@ -6,10 +6,22 @@
 #include <troupe/troupe.hpp>
 
 #include "api/distributed/shares.hpp"
+#include "api/groups/agreement.hpp"
 #include "api/internal.hpp"
 #include "train/optimizer/columns.hpp"
 
 namespace troupe::detail {
+namespace {
+
+// Values that are split across processes come in a collective, also of those that have no `to`.
+void take_part(const Tensor& to, const Tensor& from, const FlatIndex::Entry& entry,
+               std::size_t tensor_rank) {
+  if (!to.defined() && !crosses_processes(from.group())) return;
+  copy_part(to.defined() ? to : from.group().workers()[0].empty(entry.shape, entry.type), from,
+            entry.like, tensor_rank);
+}
+
+}  // namespace
 
 ModelPart::ModelPart(Group members, const Settings& settings,
                      const std::vector<Parameter>& parameters,
@@ -17,23 +29,32 @@ ModelPart::ModelPart(Group members, const Settings& settings,
     : group(std::move(members)),
       index(std::make_shared<const FlatIndex>(settings, parameters, buffers, cuts)) {
   for (const Worker& worker : group.workers())
-    copies.emplace_back(worker, index, is_sharded() ? group.rank_of(worker) : 0);
-  write_column({this, 1}, 0, [&](std::size_t parameter, const Tensors& values) {
-    copy_part(values[0], parameters[parameter].initial, index->parameters[parameter].like,
-              index->tensor_rank);
-  });
+    copies.emplace_back(worker, index, group.rank_of(worker));
+  for (const std::size_t column : {FlatIndex::master_column, FlatIndex::frozen_column}) {
+    write_column({this, 1}, column, [&](std::size_t parameter, const Tensors& values) {
+      take_part(values[0], parameters[parameter].initial, index->parameters[parameter],
+                index->tensor_rank);
+    });
+  }
   for (std::size_t i = 0; i < buffers.size(); ++i) {
     const FlatIndex::Entry& entry = index->buffers[i];
-    copy_part(entry.view(copies[0].buffers.at(entry.type).kept), buffers[i].initial, entry.like,
-              index->tensor_rank);
+    take_part(copies.empty() ? Tensor() : entry.view(copies[0].buffers.at(entry.type).kept),
+              buffers[i].initial, entry, index->tensor_rank);
   }
+  for (std::size_t i = 0; settings.average_decay && i < copies.size(); ++i)
+    copy_(index->trained(copies[i].columns.back()), index->trained(copies[i].master));
   spread();
+}
+
+const ModelState* ModelPart::copy_for(int replica) const {
+  const auto found = std::ranges::lower_bound(copies, replica, {}, &ModelState::replica);
+  return found != copies.end() && found->replica == replica ? &*found : nullptr;
 }
 
 void ModelPart::spread() const {
   std::vector<Tensors> all;
   for (const ModelState& copy : copies) {
-    const Tensors own = copy.persistent(/*with_columns=*/!is_sharded());
+    const Tensors own = copy.persistent(/*with_shards=*/false);
     all.resize(own.size());
     for (std::size_t i = 0; i < own.size(); ++i) all[i].push_back(own[i]);
   }
@@ -48,7 +69,9 @@ void ModelPart::spread() const {
 
 void ModelPart::gather(bool with_frozen) const {
   constexpr std::int64_t chunk = FlatIndex::chunk;
-  const auto buckets = index->buckets_with(with_frozen);
+  if (copies.empty()) return;
+  const auto buckets = with_frozen ? index->buckets_of(index->columns[FlatIndex::master_column])
+                                   : index->trained_buckets();
   const Span all = index->in_shard({buckets.front().begin, buckets.back().end});
   Tensors shards, weights;
   for (const ModelState& copy : copies) {
@@ -68,29 +91,23 @@ Tensors ModelPart::hand_out(std::size_t parameter, const Tensor& values) const {
   const FlatIndex::Entry& entry = index->parameters[parameter];
   Tensors given;
   for (const ModelState& copy : copies) given.push_back(copy.worker.empty({entry.shape.count()}));
-  copy_part(reshape(given[0], entry.shape), values, entry.like, index->tensor_rank);
-  group.broadcast(given, 0);
+  take_part(given.empty() ? Tensor() : reshape(given[0], entry.shape), values, entry,
+            index->tensor_rank);
+  if (!given.empty()) group.broadcast(given, 0);
   return given;
 }
 
 void ModelPart::set_weight(std::size_t parameter, const Tensors& given) const {
   const FlatIndex::Entry& entry = index->parameters[parameter];
-  const Span own{entry.offset, entry.offset + entry.shape.count()};
-  const Span& bucket = index->buckets[index->bucket_of(parameter)];
-  for (std::size_t i = 0; i < copies.size() && own.size() != 0; ++i) {
-    const Span piece = index->piece_of(bucket, copies[i].shard);
-    const std::int64_t begin = std::max(own.begin, piece.begin), end = std::min(own.end, piece.end);
-    const std::int64_t shift = index->in_shard(bucket).begin - piece.begin;
-    const auto write_share = [&](const Tensor& shard) {
-      if (begin >= end) return;
-      copy_(Span{begin + shift, end + shift}.of(shard),
-            Span{begin - own.begin, end - own.begin}.of(given[i]));
-    };
-    write_share(copies[i].master);
+  const std::size_t column = index->weights_column(index->bucket_of(parameter));
+  for (std::size_t i = 0; i < copies.size(); ++i) {
+    const auto [place, own] = index->share_of(parameter, index->columns[column], copies[i].shard);
+    copy_(place.of(copies[i].columns[column]), own.of(given[i]));
+    if (column != FlatIndex::master_column) continue;
     if (index->gathers_compute()) {
-      copy_(own.of(copies[i].compute), given[i]);
+      copy_(entry.view(copies[i].compute), reshape(given[i], entry.shape));
     } else if (index->settings.compute != DType::f32) {
-      write_share(copies[i].compute);
+      copy_(place.of(copies[i].compute), own.of(given[i]));
     }
   }
 }
@@ -111,7 +128,7 @@ void set_weight_in(std::span<const ModelPart> parts, std::string_view name, cons
   }
   require_of("set_weight", !writes.empty(), "there is no parameter named {}", name);
   // A copy would run even behind a bad index, and the old values would be lost.
-  if (!is_freezing()) when_ready(all).get();
+  if (!is_freezing() && !all.empty()) when_ready(all).get();
   for (const auto& [part, number, given] : writes) part->set_weight(number, given);
 }
 
@@ -123,9 +140,12 @@ std::vector<std::span<const ModelPart>> stages_of(std::span<const ModelPart> par
   return stages;
 }
 
-ModelStates copies_of(std::span<const ModelPart> parts, std::size_t member) {
+ModelStates copies_of(std::span<const ModelPart> parts) {
   ModelStates copies;
-  for (const ModelPart& part : parts) copies.push_back(&part.copies[member]);
+  for (const ModelPart& part : parts) {
+    for (const ModelState& copy : part.copies) copies.push_back(&copy);
+  }
+  std::ranges::stable_sort(copies, {}, &ModelState::replica);
   return copies;
 }
 

@@ -9,10 +9,13 @@ namespace troupe::detail {
 
 /// Every process of its group makes the same calls.
 struct ModelPart {
-  /// It starts with the initial values of rank 0's process. `cuts` has one shard, or one a rank.
+  /// It starts with the initial values of the process of its rank 0. `cuts` has one shard, or one a
+  /// rank.
   ModelPart(Group members, const Settings& settings, const std::vector<Parameter>& parameters,
             const std::vector<Parameter>& buffers, const FlatCuts& cuts = {});
 
+  /// Null if that is in another process.
+  const ModelState* copy_for(int replica) const;
   bool is_sharded() const { return index->shards > 1; }
   /// Gives every copy what rank 0's has, but for its shard, and makes what the model sees follow.
   void spread() const;
@@ -24,8 +27,10 @@ struct ModelPart {
   void set_weight(std::size_t parameter, const Tensors& given) const;
 
   Group group;
+  /// Of the first replica's worker, among all of the model's.
+  int first_rank = 0;
   std::shared_ptr<const FlatIndex> index;
-  /// One for each of this process's replicas.
+  /// Those in this process, by rank. There are none if it has only other stages.
   std::vector<ModelState> copies;
 };
 
@@ -36,7 +41,7 @@ std::vector<std::span<const ModelPart>> stages_of(std::span<const ModelPart> par
 /// throws and changes nothing.
 void set_weight_in(std::span<const ModelPart> parts, std::string_view name, const Tensor& values);
 
-/// The copy that each part has for this replica.
-ModelStates copies_of(std::span<const ModelPart> parts, std::size_t member = 0);
+/// Those in this process, by replica, and then by part.
+ModelStates copies_of(std::span<const ModelPart> parts);
 
 }  // namespace troupe::detail

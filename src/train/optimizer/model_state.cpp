@@ -29,6 +29,13 @@ Tensor by_chunk(const ModelState& model, const ValueOf& value_of) {
   return model.worker.upload(own, {std::ssize(own), 1});
 }
 
+Tensors zeros_for(const Worker& worker, const std::vector<FlatIndex::Column>& columns) {
+  Tensors all;
+  for (const FlatIndex::Column& column : columns)
+    all.push_back(worker.zeros({column.size() / column.shards}, column.type));
+  return all;
+}
+
 bool raises_a_flag(const Error& error) {
   return error.code() == ErrorCode::bad_index || error.code() == ErrorCode::user_function;
 }
@@ -36,14 +43,16 @@ bool raises_a_flag(const Error& error) {
 }  // namespace
 
 ModelState::ModelState(const Worker& worker, std::shared_ptr<const FlatIndex> shared_index,
-                       int shard)
+                       int replica)
     : worker(worker),
       index(std::move(shared_index)),
-      shard(shard),
-      master(worker.zeros({index->size / index->shards})),
+      replica(replica),
+      shard(index->shards > 1 ? replica : 0),
+      columns(zeros_for(worker, index->columns)),
+      master(columns[FlatIndex::master_column]),
       compute(index->settings.compute == DType::f32 && !index->gathers_compute()
                   ? master
-                  : worker.zeros({index->gathers_compute() ? index->size : master.count()},
+                  : worker.zeros({master.count() * (index->gathers_compute() ? index->shards : 1)},
                                  index->settings.compute)),
       gradient(worker.zeros({index->trained_end / (index->shards_weights ? index->shards : 1)})),
       tallies(worker.zeros({3}, DType::i64)),
@@ -52,17 +61,21 @@ ModelState::ModelState(const Worker& worker, std::shared_ptr<const FlatIndex> sh
       steps(select(tallies, 0, 0)),
       gradient_norm(worker.zeros({}, DType::f64)),
       unsealed_steps(worker.zeros({}, DType::i64)),
-      loss_sums(worker.zeros({2}, DType::f64)),
+      header_sums(worker.zeros({FlatIndex::chunk}, DType::f64)),
       latch(worker.zeros({})) {
   offer_as_scratch(gradient);
-  while (moments.size() < index->settings.moments().size())
-    moments.push_back(worker.zeros({index->trained_end / index->shards}));
   bool all_as_usual = true;
+  const FlatIndex::Column& frozen = index->columns[FlatIndex::frozen_column];
   for (const FlatIndex::Entry& entry : index->parameters) {
+    const auto& [weight_decay, rate_factor, is_frozen, rule] = entry.treatment;
     all_as_usual =
-        all_as_usual && (entry.treatment.frozen || entry.treatment == index->settings.usual());
+        all_as_usual &&
+        (is_frozen || (rate_factor == 1 &&
+                       weight_decay == index->settings.rules[rule].weight_decay.value_or(0)));
     if (index->shards_weights) continue;
-    weight_views.push_back(entry.view(compute));
+    weight_views.push_back(entry.type == DType::f32
+                               ? entry.view(compute)
+                               : entry.view(columns[FlatIndex::frozen_column], frozen.begin));
     read_only_views.push_back(read_only(weight_views.back(), trainers_weight));
     gradient_views.push_back(entry.treatment.frozen ? worker.empty(entry.shape)
                                                     : entry.view(gradient));
@@ -80,9 +93,12 @@ ModelState::ModelState(const Worker& worker, std::shared_ptr<const FlatIndex> sh
     buffer_views.push_back(entry.view(buffers[entry.type].live));
 }
 
-Tensors ModelState::persistent(bool with_columns) const {
+Tensors ModelState::persistent(bool with_shards) const {
   Tensors all{tallies, missed_steps, unsealed_steps};
-  for (std::size_t i = 0; with_columns && i <= moments.size(); ++i) all.push_back(column(i));
+  for (std::size_t i = 0; i < columns.size(); ++i) {
+    if (columns[i].count() != 0 && (with_shards || index->columns[i].shards == 1))
+      all.push_back(columns[i]);
+  }
   for (const auto& [type, each] : buffers) all.push_back(each.kept);
   return all;
 }
@@ -138,7 +154,7 @@ ClearedError clear_step_errors(const ModelStates& models, const Tensors& others)
       if (error && !intact && !(latched && raises_a_flag(*error))) all.intact = false;
     }
     clear(model.gradient);
-    for (const Tensor& tensor : {model.gradient_norm, model.loss_sums}) {
+    for (const Tensor& tensor : {model.gradient_norm, model.header_sums}) {
       if (clear(tensor).error) fill_(tensor, 0);
     }
     for (const auto& [type, each] : model.buffers) clear(each.live);

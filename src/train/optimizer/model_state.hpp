@@ -18,27 +18,29 @@ struct ModelState {
   };
 
   /// It starts as zeros.
-  ModelState(const Worker& worker, std::shared_ptr<const FlatIndex> shared_index, int shard = 0);
+  ModelState(const Worker& worker, std::shared_ptr<const FlatIndex> shared_index, int replica = 0);
 
-  /// The master weights for 0, and then each of the moments.
-  const Tensor& column(std::size_t number) const {
-    return number == 0 ? master : moments[number - 1];
-  }
-  /// What lasts from step to step. Without the columns, it is what all shards have alike.
-  Tensors persistent(bool with_columns = true) const;
+  /// What lasts from step to step. Without the shards, it is what all replicas have alike.
+  Tensors persistent(bool with_shards = true) const;
+  /// It holds nothing that the first replica does not.
+  bool is_duplicate() const { return replica != shard; }
+  /// Every tensor that has weights.
+  Tensors all_weights() const { return {compute, master, columns[FlatIndex::frozen_column]}; }
   void put_buffers_back() const;
   Future<OptimizerStats> stats() const;
 
   Worker worker;
   std::shared_ptr<const FlatIndex> index;
-  int shard;
-  /// The master weights and the moments are that shard of them. In f32 with one shard, `compute` is
-  /// `master` itself. So it is where the weights are sharded: then it and the gradient are a shard
-  /// too. The gradient and the moments end with the trained parameters.
+  /// Its rank among the copies, and which shard it is.
+  int replica, shard;
+  /// By the index's columns. The first is `master`.
+  Tensors columns;
+  /// In f32 with one shard, `compute` is `master` itself. So it is where the weights are sharded:
+  /// then it and the gradient are a shard too. The gradient ends with the trained parameters.
   Tensor master, compute, gradient;
-  Tensors moments;
   std::map<DType, Buffers> buffers;
-  /// For each chunk of the shard's trained parameters. Undefined if all are treated as usual.
+  /// For each chunk of the shard's trained parameters. Undefined if all have their rule's decay,
+  /// and the plain rate.
   Tensor weight_decays, rate_factors;
   /// For each such chunk, its parameter's number.
   Tensor parameter_of_chunk;
@@ -52,8 +54,8 @@ struct ModelState {
   Tensor rate, steps, gradient_norm;
   /// Not 0 if an update has counted, and is not known to be complete. See `seal_update`.
   Tensor unsealed_steps;
-  /// f64 [2]: the loss and the items of the steps that have counted.
-  Tensor loss_sums;
+  /// In f64, the sum of the headers of the steps that have counted.
+  Tensor header_sums;
   /// It is 1 from a step that has failed on the device until its error is cleared. No update counts
   /// then.
   Tensor latch;

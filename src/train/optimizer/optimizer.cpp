@@ -5,12 +5,8 @@
 #include <troupe/troupe.hpp>
 
 #include "api/internal.hpp"
-#include "train/optimizer/buffers.hpp"
-#include "train/optimizer/step_monitor.hpp"
+#include "train/optimizer/optimizer_core.hpp"
 #include "train/traced_pass.hpp"
-#include "train/turns.hpp"
-#include "train/optimizer/update.hpp"
-#include "train/optimizer/weight_use.hpp"
 
 namespace troupe {
 namespace {
@@ -57,52 +53,45 @@ struct Optimizer::State {
     for (const Parameter& parameter : parameters) {
       const auto [part, number] =
           find(parameter.name, &detail::FlatIndex::find_parameter, "parameter");
-      const Tensor master = part->index->parameters[number].view(part->master);
+      const detail::FlatIndex::Entry& entry = part->index->parameters[number];
+      const Tensor master =
+          entry.type == DType::f32 ? entry.view(part->master) : part->weight_views[number];
       masters.push_back(has_one_copy() ? master
                                        : detail::read_only(master, detail::trainers_weight));
     }
     note_trained(trained, states, parameters, settings);
   }
 
-  detail::StateReader read() {
-    monitor->look();
+  detail::StateReader read(const CheckpointOptions& options) {
     for (const ModelState* part : states) {
       detail::require_of("state",
                          norm(part->index->trained(part->gradient)).item<float>().get() == 0,
                          "gradients have been accumulated; take the step first");
     }
-    buffers.adopt_users_writes();
-    detail::StateReader state(parts);
-    std::vector<Generator> generators;
-    for (const ModelState* part : states) generators.push_back(part->worker.generator());
-    state.small["generators"] = detail::generator_rows(generators);
-    return state;
+    return core.state(options);
   }
 
-  void restore(const NamedArrays& outline, const detail::ArraySource& source) {
-    const std::lock_guard lock(turns.mutex);
-    const detail::Restoration saved(outline, parts);
-    clear_step_errors(states);
-    monitor->forget_failures();
-    const std::exception_ptr failure = saved.load(source);
-    monitor->restart_from(saved.skipped_steps());
-    buffers.note_updated();
-    has_passes = false;
-    use.counts_each = use.counts_each || saved.has_missed_steps();
-    for (std::size_t i = 0; i < states.size(); ++i) {
-      fill_(states[i]->gradient, 0);
-      states[i]->worker.set_generator(saved.generator_of(i));
+  void restore(const NamedArrays& outline, const detail::ArraySource& source) try {
+    const std::lock_guard lock(core.turns.mutex);
+    core.restore(outline, source, [&] {
+      clear_error();
+      drop_gradients();
+    });
+  } catch (...) {
+    // The weights may be partly zeros, so nothing may use them until they are restored.
+    for (const ModelState* part : core.is_torn ? states : detail::ModelStates()) {
+      part->worker.launch({.name = "restore", .writes = part->all_weights()},
+                          detail::failing_with(std::current_exception()));
     }
-    has_user_written = false;
-    pass_over_own_writes();
-    if (!failure) return;
-    // The weights are partly zeros, so nothing may use them until they are restored.
-    for (const ModelState* part : states) {
-      Tensors spoilt{part->master};
-      if (!has_one_copy()) spoilt.push_back(part->compute);
-      part->worker.launch({.name = "restore", .writes = spoilt}, detail::failing_with(failure));
-    }
-    std::rethrow_exception(failure);
+    throw;
+  }
+
+  ClearedError clear_error() {
+    ClearedError cleared = clear_step_errors(states);
+    core.monitor->forget_failures();
+    if (cleared.error) end_passes();
+    cleared.intact = cleared.intact && !core.is_torn;
+    return cleared;
   }
 
   /// The model sees the master weights themselves, so users may write them.
@@ -121,28 +110,47 @@ struct Optimizer::State {
   void end_passes() {
     has_passes = has_user_written = false;
     pass_over_own_writes();
-    buffers.note_updated();
+    core.buffers.note_updated();
   }
 
   /// A step that throws does not count, so no later one may get its gradient.
-  void throw_earlier_failure() {
-    try {
-      monitor->before_step();
-    } catch (const Error&) {
-      for (const ModelState* part : states) {
-        fill_(part->gradient, 0);
-        part->put_buffers_back();
-      }
-      end_passes();
-      throw;
+  void drop_gradients() {
+    for (const ModelState* part : states) {
+      fill_(part->gradient, 0);
+      part->put_buffers_back();
     }
+    end_passes();
+  }
+
+  void send_step(const Value& rate) {
+    detail::WeightUse& use = core.use;
+    note_users_writes();
+    if (has_user_written || !has_passes || detail::is_freezing()) {
+      for (const auto& [part, parameter] : handed_out) use.note(part, parameter);
+    }
+    use.settle();
+    // A program also serves whatever state is restored later.
+    use.counts_each = use.counts_each || detail::is_freezing();
+    Tensors gradients;
+    for (const ModelState* part : states) {
+      rate.tensor() != nullptr ? copy_(part->rate, *rate.tensor())
+                               : fill_(part->rate, rate.scalar());
+      gradients.push_back(part->gradient);
+    }
+    core.send_whole([&] {
+      Tensors used;
+      for (const ModelState* part : states)
+        used.push_back(use.counts_each ? use.flags(used.size(), part->worker) : Tensor());
+      core.update(gradients, used, /*header_size=*/2);
+    });
+    for (const ModelState* part : states) fill_(part->index->trained(part->gradient), 0);
   }
 
   void begin_passes() {
     note_users_writes();
     if (std::exchange(has_passes, true)) return;
-    if (!detail::is_freezing()) buffers.adopt_users_writes();
-    use.clear();
+    if (!detail::is_freezing()) core.buffers.adopt_users_writes();
+    core.use.clear();
   }
 
   template <class Finder>
@@ -159,14 +167,10 @@ struct Optimizer::State {
   const detail::Settings settings;
   const Group group;
   const std::vector<ModelPart> parts;
-  const detail::ModelStates states = copies_of(parts);
+  detail::OptimizerCore core{parts, group, group.workers()[0]};
+  const detail::ModelStates& states = core.states;
   Tensors masters;
   detail::TrainedTensors trained;
-  const std::shared_ptr<detail::StepMonitor> monitor =
-      detail::StepMonitor::make(states, states[0]->worker);
-  detail::Turns turns;
-  detail::ReplicatedBuffers buffers{parts};
-  detail::WeightUse use{parts};
   /// By part and parameter: the gradients that the user may write at any time.
   std::set<std::pair<std::size_t, std::size_t>> handed_out;
   /// By part. They are reset after the optimiser's own writes to the gradient.
@@ -193,13 +197,13 @@ const Tensor& Optimizer::weight(std::string_view name) const {
 }
 
 void Optimizer::set_weight(std::string_view name, const Tensor& values) {
-  const std::lock_guard lock(own().turns.mutex);
+  const std::lock_guard lock(own().core.turns.mutex);
   set_weight_in(state_->parts, name, values);
 }
 
 const Tensor& Optimizer::gradient(std::string_view name) const {
   const auto [part, number] = own().find(name, &detail::FlatIndex::find_parameter, "parameter");
-  const std::lock_guard lock(state_->turns.mutex);
+  const std::lock_guard lock(state_->core.turns.mutex);
   state_->handed_out.emplace(std::ranges::find(state_->states, part) - state_->states.begin(),
                              number);
   if (state_->gradient_writes.empty()) state_->pass_over_own_writes();
@@ -219,30 +223,39 @@ Weights Optimizer::named_weights() const {
   return name_tensors(own().states, own().has_one_copy());
 }
 
+Weights Optimizer::averaged_weights() const {
+  const std::lock_guard lock(own().core.turns.mutex);
+  NamedTensors all = named_weights().all();
+  for (const NamedTensors& part : state_->core.averages()) {
+    for (const auto& [name, average] : part) all[name] = average;
+  }
+  return all;
+}
+
 Tensor Optimizer::backward(const std::function<Tensor(const Weights&)>& forward) {
   detail::require_of("Optimizer", forward != nullptr, "the function is empty");
-  const std::lock_guard lock(own().turns.mutex);
+  const std::lock_guard lock(own().core.turns.mutex);
   state_->begin_passes();
   std::vector<std::string> names;
   std::vector<std::size_t> part_of_input;
   std::vector<detail::PassInput> inputs;
   Tensors read_only;
-  for (const ModelState* part : own().states) {
+  for (std::size_t number = 0; const ModelState* part : own().states) {
     for (const auto* entries : {&part->index->parameters, &part->index->buffers}) {
       for (const detail::FlatIndex::Entry& entry : *entries)
         inputs.push_back(pass_input(*part, names.emplace_back(entry.name)));
     }
-    part_of_input.resize(inputs.size(), read_only.size() / 2);
-    read_only.insert(read_only.end(), {part->compute, part->master});
+    part_of_input.resize(inputs.size(), number++);
+    std::ranges::copy(part->all_weights(), std::back_inserter(read_only));
   }
-  detail::TracedPass pass(inputs, read_only, state_->trained, [&](const Tensors& values) {
+  detail::TracedPass pass(inputs, read_only, &state_->trained, [&](const Tensors& values) {
     NamedTensors all;
     for (std::size_t i = 0; i < values.size(); ++i) all[names[i]] = values[i];
     return Tensors{forward(std::move(all))};
   });
   pass.check_losses("Optimizer", std::ranges::any_of(inputs, &detail::PassInput::is_traced));
   for (const std::size_t input : pass.reached_inputs())
-    state_->use.note(part_of_input[input], inputs[input].parameter);
+    state_->core.use.note(part_of_input[input], inputs[input].parameter);
   Tensor total = detail::total_of(pass.pullback.outputs[0]);
   try {
     pass.backward({}, /*adds=*/true);
@@ -264,49 +277,33 @@ void Optimizer::step(const Value& rate) {
   detail::require_of("Optimizer",
                      given == nullptr || (given->rank() == 0 && given->dtype() == DType::f32),
                      "the rate must be a number or an f32 scalar");
-  const std::lock_guard lock(own().turns.mutex);
-  state_->throw_earlier_failure();
-  detail::WeightUse& use = state_->use;
-  state_->note_users_writes();
-  if (state_->has_user_written || !state_->has_passes || detail::is_freezing()) {
-    for (const auto& [part, parameter] : state_->handed_out) use.note(part, parameter);
-  }
-  use.settle();
-  // A program also serves whatever state is restored later.
-  use.counts_each = use.counts_each || detail::is_freezing();
-  std::vector<detail::Update> updates;
-  for (const ModelState* part : own().states) {
-    given != nullptr ? copy_(part->rate, *given) : fill_(part->rate, rate.scalar());
-    const Tensor used = use.counts_each ? use.flags(updates.size(), part->worker) : Tensor();
-    updates.emplace_back(*part, part->gradient).used = used;
-  }
-  if (updates.size() > 1) join_updates(state_->group, updates);
-  for (const detail::Update& update : updates) {
-    update.apply();
-    fill_(update.model->index->trained(update.gradient), 0);
+  const std::lock_guard lock(own().core.turns.mutex);
+  state_->core.refuse_if_torn("step");
+  try {
+    state_->core.monitor->before_step();
+    state_->send_step(rate);
+  } catch (...) {
+    state_->drop_gradients();
+    throw;
   }
   state_->end_passes();
-  state_->turns.note_step();
-  state_->monitor->after_step();
+  state_->core.turns.note_step();
+  state_->core.monitor->after_step();
 }
 
 Future<OptimizerStats> Optimizer::stats() const {
-  const std::lock_guard lock(own().turns.mutex);
-  state_->monitor->look();
-  return state_->states[0]->stats();
+  const std::lock_guard lock(own().core.turns.mutex);
+  return state_->core.stats();
 }
 
 ClearedError Optimizer::clear_error() {
-  const std::lock_guard lock(own().turns.mutex);
-  ClearedError cleared = clear_step_errors(state_->states);
-  state_->monitor->forget_failures();
-  if (cleared.error) state_->end_passes();
-  return cleared;
+  const std::lock_guard lock(own().core.turns.mutex);
+  return state_->clear_error();
 }
 
 NamedArrays Optimizer::state() const {
-  const std::lock_guard lock(own().turns.mutex);
-  return state_->read().all();
+  const std::lock_guard lock(own().core.turns.mutex);
+  return state_->read({}).all();
 }
 
 // NOLINTNEXTLINE(readability-make-member-function-const): it changes the optimiser.
@@ -317,7 +314,7 @@ void Optimizer::restore(const NamedArrays& state) {
 
 detail::Checkpoints::Subject detail::Checkpoints::of(const Optimizer& optimizer) {
   Optimizer::State& own = optimizer.own();
-  return {own.turns, own.parts, [&own] { return own.read(); },
+  return {own.core, std::bind_front(&Optimizer::State::read, &own),
           std::bind_front(&Optimizer::State::restore, &own)};
 }
 

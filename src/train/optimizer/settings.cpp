@@ -5,15 +5,39 @@
 #include <cmath>
 #include <set>
 
+#include <fmt/ranges.h>
+
 #include "api/grad/pullback.hpp"
 #include "train/names.hpp"
+#include "train/optimizer/rule_call.hpp"
 
 namespace troupe::detail {
 namespace {
 
-void check_range(const char* who, const char* name, double value, double end) {
-  require_of(who, value >= 0 && value < end, "{} is {}; use 0 or more, and less than {}", name,
-             value, end);
+// The other arrays of a saved state start with these.
+constexpr std::array taken_names{"weights", "buffers", "steps", "group",
+                                 "rule",    "average", "frozen"};
+
+UpdateRule checked_rule(const char* who, const OptimizerRule& given) {
+  UpdateRule rule = std::visit(
+      []<class Kind>(const Kind& kind) {
+        if constexpr (std::is_same_v<Kind, UpdateRule>) {
+          return kind;
+        } else {
+          return kind.rule();
+        }
+      },
+      given);
+  require_of(who, !rule.name.empty() && rule.update, "a rule needs a name and an update function");
+  check_range(who, "weight_decay", rule.weight_decay.value_or(0), 1e38);
+  std::set<std::string_view> names(taken_names.begin(), taken_names.end());
+  for (const std::string& name : rule.state) {
+    require_of(
+        who, !name.empty() && name.find('.') == std::string::npos && names.insert(name).second,
+        "{} has state named \"{}\"; give each a name of its own, with no dot, and none of {}",
+        rule.name, name, fmt::join(taken_names, ", "));
+  }
+  return rule;
 }
 
 void check_names(const char* who, const std::vector<Parameter>& parameters,
@@ -47,26 +71,31 @@ void check_names(const char* who, const std::vector<Parameter>& parameters,
 
 }  // namespace
 
+void check_range(const char* who, const char* name, double value, double end) {
+  require_of(who, value >= 0 && value < end, "{} is {}; use 0 or more, and less than {}", name,
+             value, end);
+}
+
+std::string describe_rule(const UpdateRule& rule) {
+  std::string text = rule.name;
+  for (const auto& [name, value] : rule.settings) text += fmt::format(" {}={}", name, value);
+  return text;
+}
+
 Settings::Settings(const char* who, const std::vector<Parameter>& parameters,
                    const OptimizerOptions& options)
     : who(who),
-      optimizer(options.optimizer),
+      rules{checked_rule(who, options.optimizer)},
       compute(options.compute),
       clip_norm(options.clip_norm),
-      groups(options.groups) {
+      average_decay(options.average_decay) {
+  const std::vector<ParameterGroup>& groups = options.groups;
   check_names(who, parameters, options.buffers);
   require_of(who, compute == DType::f32 || compute == DType::bf16,
              "the compute type must be f32 or bf16");
   require_of(who, clip_norm.value_or(1) > 0 && clip_norm.value_or(1) < 1e38,
              "clip_norm must be finite, and more than 0");
-  check_range(who, "weight_decay", usual().weight_decay, 1e38);
-  if (const auto* sgd = std::get_if<Sgd>(&optimizer))
-    check_range(who, "momentum", sgd->momentum, 1);
-  if (const auto* adam = std::get_if<AdamW>(&optimizer)) {
-    check_range(who, "beta1", adam->beta1, 1);
-    check_range(who, "beta2", adam->beta2, 1);
-    check_range(who, "epsilon", adam->epsilon, 1e38);
-  }
+  check_range(who, "average_decay", average_decay.value_or(0), 1);
 
   std::vector<std::string> listed;
   listed.reserve(parameters.size());
@@ -77,6 +106,13 @@ Settings::Settings(const char* who, const std::vector<Parameter>& parameters,
     const ParameterGroup& group = groups[number];
     check_range(who, "a group's weight_decay", group.weight_decay.value_or(0), 1e38);
     check_range(who, "a group's rate_factor", group.rate_factor, 1e38);
+    if (group.optimizer) rules.push_back(checked_rule(who, *group.optimizer));
+    const std::size_t rule = group.optimizer ? rules.size() - 1 : 0;
+    require_of(who, rules[rule].weight_decay || group.weight_decay.value_or(0) == 0,
+               "a group has a weight_decay, but {} declares none, and so would ignore it",
+               rules[rule].name);
+    treatments_.push_back({group.weight_decay.value_or(rules[rule].weight_decay.value_or(0)),
+                           group.rate_factor, group.frozen, rule});
     std::set<std::size_t> named;
     for (const std::string& pattern : group.names) {
       const std::vector<std::size_t> found = names.matching(pattern);
@@ -98,32 +134,32 @@ Settings::Settings(const char* who, const std::vector<Parameter>& parameters,
                  "group first, or give it a group of its own",
                  names[shared.second]);
     }
+    require_of(
+        who,
+        !group.optimizer || named.empty() ||
+            std::ranges::any_of(
+                named,
+                [&](std::size_t position) { return group_numbers_.at(names[position]) == number; }),
+        "earlier groups name all that the group with {} does; list it first", rules[rule].name);
   }
+  rehearse_rules(*this, parameters);
 }
 
-Treatment Settings::usual() const {
-  return {std::visit([](const auto& kind) { return kind.weight_decay; }, optimizer)};
-}
+Treatment Settings::usual() const { return {rules[0].weight_decay.value_or(0)}; }
 
 Treatment Settings::treatment_of(const std::string& name) const {
   const auto number = group_numbers_.find(name);
-  if (number == group_numbers_.end()) return usual();
-  const ParameterGroup& group = groups[number->second];
-  return {group.weight_decay.value_or(usual().weight_decay), group.rate_factor, group.frozen};
+  return number == group_numbers_.end() ? usual() : treatments_[number->second];
 }
 
-std::vector<const char*> Settings::moments() const {
-  if (std::holds_alternative<Sgd>(optimizer)) return {"velocity"};
-  return {"first_moment", "second_moment"};
+bool Settings::has_changing_rule() const {
+  return !std::ranges::all_of(rules, &UpdateRule::is_fixed);
 }
 
-std::vector<std::pair<const char*, double>> Settings::numbers() const {
-  std::vector<std::pair<const char*, double>> all{{"weight_decay", usual().weight_decay},
+std::vector<std::pair<std::string, double>> Settings::numbers() const {
+  std::vector<std::pair<std::string, double>> all{{"weight_decay", usual().weight_decay},
                                                   {"clip_norm", clip_norm.value_or(INFINITY)}};
-  if (const auto* sgd = std::get_if<Sgd>(&optimizer)) all.emplace_back("momentum", sgd->momentum);
-  if (const auto* adam = std::get_if<AdamW>(&optimizer))
-    all.insert(all.end(),
-               {{"beta1", adam->beta1}, {"beta2", adam->beta2}, {"epsilon", adam->epsilon}});
+  all.insert(all.end(), rules[0].settings.begin(), rules[0].settings.end());
   return all;
 }
 

@@ -17,10 +17,18 @@ void require_of(const char* who, bool holds, fmt::format_string<Arguments...> wh
               fmt::format("{}: {}", who, fmt::format(why, std::forward<Arguments>(arguments)...)));
 }
 
+/// Throws unless it is from 0 to before `end`.
+void check_range(const char* who, const char* name, double value, double end);
+
+/// Its name and its settings.
+std::string describe_rule(const UpdateRule& rule);
+
 struct Treatment {
   double weight_decay = 0;
   double rate_factor = 1;
   bool frozen = false;
+  /// Among `Settings::rules`.
+  std::size_t rule = 0;
 
   bool operator==(const Treatment&) const = default;
 };
@@ -34,19 +42,21 @@ struct Settings {
   /// Of a parameter that is in no group.
   Treatment usual() const;
   Treatment treatment_of(const std::string& name) const;
-  /// Their names in a saved state.
-  std::vector<const char*> moments() const;
+  /// Whether each step has to call one of the rules.
+  bool has_changing_rule() const;
   /// The optimiser's options by name, in the order in which a saved state has them.
-  std::vector<std::pair<const char*, double>> numbers() const;
+  std::vector<std::pair<std::string, double>> numbers() const;
   void check_rate(double rate) const;
 
   const char* who;
-  std::variant<Sgd, AdamW> optimizer;
+  /// That of the options, and then those of the groups that have one.
+  std::vector<UpdateRule> rules;
   DType compute;
-  std::optional<double> clip_norm;
-  std::vector<ParameterGroup> groups;
+  std::optional<double> clip_norm, average_decay;
 
  private:
+  /// By group.
+  std::vector<Treatment> treatments_;
   /// The number of the first group that names each, if any does.
   std::map<std::string, std::size_t> group_numbers_;
 };

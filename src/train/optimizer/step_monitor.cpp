@@ -35,11 +35,9 @@ std::shared_ptr<StepMonitor> StepMonitor::make(const ModelStates& models, Group 
 
 StepMonitor::StepMonitor(const ModelStates& models, Group heads)
     : who_(models[0]->index->settings.who), heads_(std::move(heads)) {
-  for (const ModelState* model : models) {
-    tallies_.push_back(model->tallies);
-    if (std::ranges::count(heads_.workers(), model->worker) != 0)
-      heads_tallies_.push_back(model->tallies);
-  }
+  for (const ModelState* model : models) tallies_.push_back(model->tallies);
+  for (const Worker& worker : heads_.workers())
+    heads_tallies_.push_back(*std::ranges::find(tallies_, worker, &Tensor::worker));
 }
 
 StepMonitor::~StepMonitor() { look(); }

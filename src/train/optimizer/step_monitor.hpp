@@ -14,7 +14,7 @@ namespace troupe::detail {
 /// failure from a later one, and keep the caller from running far ahead.
 class StepMonitor : public std::enable_shared_from_this<StepMonitor> {
  public:
-  /// `models` are those of this process. `heads` has the first worker of each replica. Across
+  /// `models` are those of this process. `heads` has some workers of each process. Across
   /// processes, all make the same calls, and throw in the same one.
   static std::shared_ptr<StepMonitor> make(const ModelStates& models, Group heads);
   StepMonitor(const StepMonitor&) = delete;

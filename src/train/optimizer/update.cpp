@@ -1,50 +1,18 @@
-// The formulas of SGD and AdamW, on whole flat tensors. They fuse into one kernel.
+// An element-wise rule works on whole flat tensors, so all of its ops fuse into one kernel.
 #include "train/optimizer/update.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include <troupe/troupe.hpp>
 
-#include "api/internal.hpp"
+#include "train/optimizer/rule_call.hpp"
 
 namespace troupe::detail {
 namespace {
 
-// The latch, the norm's square, the loss and the items.
-constexpr std::int64_t joined_numbers = 4;
-
-StepScalars decide(const Update& update) {
-  const ModelState& model = *update.model;
-  const Settings& settings = model.index->settings;
-  const auto* adam = std::get_if<AdamW>(&settings.optimizer);
-  return decide_step(
-      {model.steps, slice(model.tallies, 0, 1, 3), model.gradient_norm, model.loss_sums},
-      {update.norm, model.latch, model.rate, update.loss_and_items,
-       settings.clip_norm.value_or(INFINITY), adam != nullptr ? adam->beta1 : 0,
-       adam != nullptr ? adam->beta2 : 0});
-}
-
-// The same for each chunk, by its own parameter's use and count of steps.
-StepScalars for_each_chunk(const StepScalars& step, const ModelState& model, const Tensor& used) {
-  const Tensor& missed = model.missed_steps;
-  add_(missed, cast(logical_and(step.counts, used == 0), DType::i64));
-  const auto spread = [&](const Tensor& values) {
-    return gather_rows(values, model.parameter_of_chunk);
-  };
-  StepScalars each = step;
-  each.counts = spread(logical_and(step.counts, used != 0));
-  const auto* adam = std::get_if<AdamW>(&model.index->settings.optimizer);
-  if (adam == nullptr) return each;
-  const Tensor own_steps = cast(maximum(model.steps - missed, 1), DType::f64);
-  // A parameter that has missed nothing gets the very bits that it would with one count for all.
-  const auto corrected = [&](const Tensor& usual, const Tensor& own) {
-    return spread(where(missed == 0, usual, cast(own, DType::f32)));
-  };
-  each.size =
-      corrected(step.size, cast(model.rate, DType::f64) / (1 - pow(adam->beta1, own_steps)));
-  each.second_scale = corrected(step.second_scale, 1 / sqrt(1 - pow(adam->beta2, own_steps)));
-  return each;
-}
+// The latch and the norm's square come before the header.
+constexpr std::int64_t joined_numbers = 2;
 
 // 0, or NaN if the step has left a value in a buffer that is not finite, and was not so before.
 Tensor spoilt_part(const ModelState::Buffers& buffers) {
@@ -58,48 +26,23 @@ void assign_if(const Tensor& counts, const Tensor& to, const Tensor& value) {
   where(counts, value, to, into(to));
 }
 
-Value weight_decay_of(const ModelState& model) {
-  return model.weight_decays.defined() ? Value(model.weight_decays)
-                                       : Value(model.index->settings.usual().weight_decay);
+// A section's part of a shard that starts at `first`, as rows of one chunk each.
+Tensor chunks_of(const Tensor& shard, const FlatIndex& index, Span section,
+                 std::int64_t first = 0) {
+  const Span own = index.in_shard({section.begin - first, section.end - first});
+  return reshape(own.of(shard), {own.size() / FlatIndex::chunk, FlatIndex::chunk});
 }
 
-Tensor times_rate_factor(const ModelState& model, const Tensor& x) {
-  return model.rate_factors.defined() ? x * model.rate_factors : x;
-}
-
-void update_by(const Sgd& sgd, const ModelState& model, const Tensor& gradient,
-               const StepScalars& step) {
-  const FlatIndex& index = *model.index;
-  const Tensor weights = index.trained(model.master), velocity = index.trained(model.moments[0]);
-  const Tensor rate = times_rate_factor(model, model.rate);
-  Tensor mean = gradient * step.factor;
-  if (sgd.weight_decay != 0 || model.weight_decays.defined())
-    mean = axpby(1, mean, weight_decay_of(model), weights);
-  assign_if(step.counts, velocity, axpby(sgd.momentum, velocity, 1, std::exchange(mean, {})));
-  assign_if(step.counts, weights, weights - (rate * velocity));
-}
-
-void update_by(const AdamW& adam, const ModelState& model, const Tensor& gradient,
-               const StepScalars& step) {
-  const FlatIndex& index = *model.index;
-  const Tensor weights = index.trained(model.master);
-  const Tensor first = index.trained(model.moments[0]), second = index.trained(model.moments[1]);
-  const Tensor size = times_rate_factor(model, step.size);
-  const Tensor kept = 1 - (times_rate_factor(model, model.rate) * weight_decay_of(model));
-  {
-    const Tensor mean = gradient * step.factor;
-    assign_if(step.counts, first, axpby(adam.beta1, first, 1 - adam.beta1, mean));
-    assign_if(step.counts, second, axpby(adam.beta2, second, 1 - adam.beta2, mean * mean));
-  }
-  assign_if(
-      step.counts, weights,
-      (weights * kept) - (first * size / ((sqrt(second) * step.second_scale) + adam.epsilon)));
+std::size_t position_in(const Group& group, const ModelState& model) {
+  return std::ranges::find(group.workers(), model.worker) - group.workers().begin();
 }
 
 }  // namespace
 
-Update::Update(const ModelState& model, Tensor gradient)
-    : model(&model), gradient(std::move(gradient)), loss_and_items(slice(model.gradient, 0, 0, 2)) {
+Update::Update(const ModelState& model, Tensor gradient, std::int64_t header_size)
+    : model(&model),
+      gradient(std::move(gradient)),
+      header(slice(model.gradient, 0, 0, header_size)) {
   Tensors made{model.gradient};
   if (model.index->shards > 1) made.push_back(model.index->trained(this->gradient));
   for (const auto& [type, each] : model.buffers) made.push_back(each.live);
@@ -110,41 +53,117 @@ Update::Update(const ModelState& model, Tensor gradient)
   }
 }
 
-void Update::apply() const {
-  const FlatIndex& index = *model->index;
-  StepScalars step = decide(*this);
+void Update::decide(const Tensor& used) {
+  step_ = decide_step({model->steps, slice(model->tallies, 0, 1, 3), model->gradient_norm,
+                       slice(model->header_sums, 0, 0, header.count())},
+                      {norm, model->latch, model->rate, header,
+                       model->index->settings.clip_norm.value_or(INFINITY)});
   // These come first: a program is cut where the shards' weights can be gathered.
-  for (const auto& [type, each] : model->buffers) assign_if(step.counts, each.kept, each.live);
+  for (const auto& [type, each] : model->buffers) assign_if(step_.counts, each.kept, each.live);
   model->put_buffers_back();
-  if (used.defined() && used.count() != 0) step = for_each_chunk(step, *model, used);
-  std::visit([&](const auto& kind) { update_by(kind, *model, index.trained(gradient), step); },
-             index.settings.optimizer);
+  if (!used.defined() || used.count() == 0) return;
+  add_(model->missed_steps, cast(logical_and(step_.counts, used == 0), DType::i64));
+  counts_ = logical_and(step_.counts, used != 0);
+  numbers_ = cast(maximum(model->steps - model->missed_steps, 1), DType::f32);
+}
+
+void Update::apply(const FlatIndex::Section& section) const {
+  const FlatIndex& index = *model->index;
+  const UpdateRule& rule = index.settings.rules[section.rule];
+  // These have no row for the header.
+  const auto by_chunk = [&](const Tensor& table) {
+    const auto [begin, end] = index.in_shard(section);
+    return slice(table, 0, (begin / FlatIndex::chunk) - 1, (end / FlatIndex::chunk) - 1);
+  };
+  const auto own_or = [&](const Tensor& by_parameter, const Tensor& common) {
+    return by_parameter.defined() ? gather_rows(by_parameter, by_chunk(model->parameter_of_chunk))
+                                  : common;
+  };
+  const Tensor counts = own_or(counts_, step_.counts), number = own_or(numbers_, step_.number);
+  const Tensor weights = chunks_of(model->master, index, section);
+  Tensors state;
+  for (std::size_t i = 0; i < rule.state.size(); ++i)
+    state.push_back(
+        chunks_of(model->columns[section.first_column + i], index, section, section.begin));
+  const bool has_groups = model->rate_factors.defined();
+  const Updated updated = call_rule(
+      rule,
+      {weights, chunks_of(gradient, index, section) * step_.factor, state,
+       has_groups ? model->rate * by_chunk(model->rate_factors) : model->rate,
+       has_groups ? Value(by_chunk(model->weight_decays)) : Value(rule.weight_decay.value_or(0)),
+       number});
+  for (std::size_t i = 0; i < state.size(); ++i) assign_if(counts, state[i], updated.state[i]);
+  assign_if(counts, weights, updated.weights);
+}
+
+Updated Update::call_for(std::size_t parameter, const Tensors& whole) const {
+  const auto& [weight_decay, rate_factor, frozen, rule] =
+      model->index->parameters[parameter].treatment;
+  return call_rule(model->index->settings.rules[rule],
+                   {whole[0], whole[1] * step_.factor, Tensors(whole.begin() + 2, whole.end()),
+                    rate_factor == 1 ? model->rate : model->rate * rate_factor, weight_decay,
+                    numbers_.defined() ? select(numbers_, 0, static_cast<std::int64_t>(parameter))
+                                       : step_.number});
+}
+
+void Update::keep(const FlatIndex::Section& section, std::size_t parameter,
+                  const Updated& own) const {
+  const FlatIndex& index = *model->index;
+  const Tensor counts =
+      counts_.defined() ? select(counts_, 0, static_cast<std::int64_t>(parameter)) : step_.counts;
+  const auto write = [&](std::size_t column, const Tensor& values) {
+    const auto [place, share] = index.share_of(parameter, index.columns[column], model->shard);
+    const Tensor to = place.of(model->columns[column]);
+    // In the shape that the rule's ops have, so that it fuses with them.
+    if (share.size() == values.count())
+      return assign_if(counts, reshape(to, values.shape()), values);
+    assign_if(counts, to, share.of(reshape(values.is_contiguous() ? values : clone(values), {-1})));
+  };
+  for (std::size_t i = 0; i < own.state.size(); ++i) write(section.first_column + i, own.state[i]);
+  write(FlatIndex::master_column, own.weights);
+}
+
+void Update::follow(const FlatIndex::Section& section) const {
+  const FlatIndex& index = *model->index;
+  const Tensor weights = chunks_of(model->master, index, section);
+  if (const std::optional<double> decay = index.settings.average_decay) {
+    // As PyTorch's, it starts from the first step's weights.
+    const Tensor average = chunks_of(model->columns.back(), index, section);
+    assign_if(step_.counts, average,
+              where(step_.number == 1, weights, average + ((weights - average) * (1 - *decay))));
+  }
   if (index.settings.compute != DType::f32 && !index.gathers_compute())
-    copy_(index.trained(model->compute), index.trained(model->master));
+    copy_(chunks_of(model->compute, index, section), weights);
 }
 
 void join_updates(const Group& group, std::span<Update> updates) {
-  Tensors sums;
+  const std::int64_t size = joined_numbers + updates[0].header.count();
+  Tensors sums(group.workers().size());
   for (const Update& update : updates) {
-    const Tensor& sum = sums.emplace_back(update.model->worker.zeros({joined_numbers}, DType::f64));
-    copy_(select(sum, 0, 0), update.model->latch);
-    if (update.is_duplicate) continue;
-    const Tensor wide = cast(update.norm, DType::f64);
-    mul(wide, wide, into(select(sum, 0, 1)));
-    copy_(slice(sum, 0, 2, 4), update.loss_and_items);
+    const Tensor own = update.model->worker.zeros({size}, DType::f64);
+    copy_(select(own, 0, 0), update.model->latch);
+    if (!update.model->is_duplicate()) {
+      const Tensor wide = cast(update.norm, DType::f64);
+      mul(wide, wide, into(select(own, 0, 1)));
+      copy_(slice(own, 0, joined_numbers, size), update.header);
+    }
+    Tensor& sum = sums[position_in(group, *update.model)];
+    sum = sum.defined() ? add_(sum, own) : own;
   }
   sum_gradients(group, sums);
-  for (std::size_t i = 0; i < updates.size(); ++i) {
-    copy_(updates[i].model->latch, select(sums[i], 0, 0) != 0);
-    updates[i].norm = cast(sqrt(select(sums[i], 0, 1)), DType::f32);
-    updates[i].loss_and_items = cast(slice(sums[i], 0, 2, 4), DType::f32);
+  for (Update& update : updates) {
+    const Tensor& sum = sums[position_in(group, *update.model)];
+    copy_(update.model->latch, select(sum, 0, 0) != 0);
+    update.norm = cast(sqrt(select(sum, 0, 1)), DType::f32);
+    update.header = cast(slice(sum, 0, joined_numbers, size), DType::f32);
   }
 }
 
-void fail_joined_updates(const Group& group, const ModelStates& models) {
-  Tensors sums;
+void fail_joined_updates(const Group& group, const ModelStates& models, std::int64_t header_size) {
+  Tensors sums(group.workers().size());
   for (const ModelState* model : models)
-    sums.push_back(cast(slice(model->gradient, 0, 0, joined_numbers), DType::f64));
+    sums[position_in(group, *model)] =
+        cast(slice(model->gradient, 0, 0, joined_numbers + header_size), DType::f64);
   sum_gradients(group, sums);
 }
 

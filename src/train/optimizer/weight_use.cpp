@@ -15,10 +15,10 @@ WeightUse::WeightUse(std::span<const ModelPart> parts) : parts_(parts) {
 
 void WeightUse::clear() {
   for (std::size_t part = 0; part < parts_.size(); ++part) {
-    std::ranges::transform(parts_[part].index->parameters, used_[part].begin(),
-                           [](const FlatIndex::Entry& entry) {
-                             return entry.treatment.frozen || entry.shape.count() == 0;
-                           });
+    std::ranges::transform(
+        parts_[part].index->parameters, used_[part].begin(), [&](const FlatIndex::Entry& entry) {
+          return parts_[part].copies.empty() || entry.treatment.frozen || entry.shape.count() == 0;
+        });
   }
 }
 
