@@ -32,6 +32,7 @@ ExportedProgram prepared_program(const detail::Archive& archive) {
   }
   rewrite_layers(program);
   rewrite_masks(program);
+  mark_dropped_paths(program);
   drop_unused_steps(program);
   return program;
 }

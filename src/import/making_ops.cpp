@@ -50,9 +50,22 @@ OpResults dropped(const OpCall& c) {
   return x * dropout(fill_(empty_like(corner), 1), p).y;
 }
 
+// The graph does not say what the module would do in evaluation mode.
+Tensor drawn(const OpCall& c, const Distribution& distribution) {
+  if (is_evaluating()) {
+    throw Error(ErrorCode::invalid_argument,
+                "it draws random numbers, which evaluate cannot turn off; export the module again "
+                "after eval(), and call that with the trainer's named_weights");
+  }
+  return random_(unfilled(c), distribution);
+}
+
+// `drops_path` is not ATen's. See mark_dropped_paths.
 OpResults drawn_by_chance(const OpCall& c) {
-  if (c.has("p") && !c.is_tensor("p")) return random_(unfilled(c), Bernoulli{c.real("p")});
-  return random_(unfilled(c), Uniform{}) < c.typed(c.has("p") ? "p" : "self");
+  if (c.has("p") && !c.is_tensor("p"))
+    return is_evaluating() && c.has("drops_path") ? fill_(unfilled(c), c.real("p"))
+                                                  : drawn(c, Bernoulli{c.real("p")});
+  return drawn(c, Uniform{}) < c.typed(c.has("p") ? "p" : "self");
 }
 
 }  // namespace
@@ -70,9 +83,9 @@ std::vector<AtenOp> making_ops() {
     {"arange", "start end step dtype", TROUPE_GIVES(c.group.arange(c.scalar("start", 0), c.scalar("end"), c.scalar("step", 1), c.type()))},
     {"linspace", "start end steps dtype", evenly_spaced},
     {"eye", "n m dtype", identity_matrix},
-    {"rand rand_like uniform", "self size dtype from to", TROUPE_GIVES(random_(unfilled(c), Uniform{c.real("from", 0), c.real("to", 1)}))},
-    {"randn randn_like", "self size dtype", TROUPE_GIVES(random_(unfilled(c), Normal{}))},
-    {"normal", "self mean std", TROUPE_GIVES(random_(unfilled(c), Normal{c.real("mean", 0), c.real("std", 1)})), never,
+    {"rand rand_like uniform", "self size dtype from to", TROUPE_GIVES(drawn(c, Uniform{c.real("from", 0), c.real("to", 1)}))},
+    {"randn randn_like", "self size dtype", TROUPE_GIVES(drawn(c, Normal{}))},
+    {"normal", "self mean std", TROUPE_GIVES(drawn(c, Normal{c.real("mean", 0), c.real("std", 1)})), never,
      [](const ExportedStep& step, const auto&) { return step.is_in_place ? nullptr : "a new result"; }},
     {"bernoulli", "self p", drawn_by_chance},
     {"dropout feature_dropout", "input self p train", dropped, if_unchanged},

@@ -41,6 +41,9 @@ void rewrite_layers(ExportedProgram& program);
 /// Takes the parts that are all true out of attention's masks, and makes a causal part an option.
 void rewrite_masks(ExportedProgram& program);
 
+/// Stochastic depth divides Bernoulli draws by their mean. An evaluation puts that in their place.
+void mark_dropped_paths(ExportedProgram& program);
+
 void drop_unused_steps(ExportedProgram& program);
 
 }  // namespace troupe::detail

@@ -209,4 +209,16 @@ void rewrite_layers(ExportedProgram& program) {
   }
 }
 
+void mark_dropped_paths(ExportedProgram& program) {
+  std::map<std::optional<ValueId>, ExportedStep*> draws;
+  for (ExportedStep& step : program.steps) {
+    if (step.op == "bernoulli" && step.number("p") && step.results.size() == 1 && step.results[0])
+      draws[step.results[0]] = &step;
+    const auto drawn = draws.find(step.value("self"));
+    if (step.op == "div" && drawn != draws.end() &&
+        drawn->second->number("p") == step.number("other"))
+      drawn->second->arguments.emplace_back("drops_path", Argument{Scalar(1)});
+  }
+}
+
 }  // namespace troupe::detail
