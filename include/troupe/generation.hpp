@@ -22,9 +22,12 @@ class TokenContext {
   /// For training, where each row is one whole sequence. Only the first two axes of `x` count, and
   /// where it is.
   explicit TokenContext(const Tensor& x);
+  /// For rows that a `Loader` has packed, with its `lengths`. Each sample attends only to itself.
+  TokenContext(const Tensor& x, const Tensor& lengths);
   explicit TokenContext(std::shared_ptr<detail::ContextState> state) : state_(std::move(state)) {}
 
-  /// A vector of `length` integers: each token's position in its own sequence.
+  /// A vector of `length` integers: each token's position in its own sequence. For packed rows,
+  /// there is one for each row.
   Tensor positions() const;
   /// Causal `attention`, on [batch, length, heads, size], also to the sequence's earlier tokens.
   /// Each call of the model's has a `layer` number of its own.

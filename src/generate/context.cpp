@@ -1,4 +1,4 @@
-// The context of whole sequences, and that of packed tokens.
+// The contexts of whole sequences, of a loader's packed rows, and of a server's packed tokens.
 #include "generate/context.hpp"
 
 #include <set>
@@ -30,6 +30,45 @@ class WholeSequences final : public ContextState {
 
  private:
   Group group_;
+  std::int64_t length_;
+};
+
+class PackedRows final : public ContextState {
+ public:
+  PackedRows(const Tensor& lengths, std::int64_t length)
+      : lengths_(cast(lengths, DType::i32)), length_(length) {}
+
+  Tensor positions() const override {
+    const Tensor places = lengths_.group().arange(0, length_, 1, DType::i32),
+                 begins = unsqueeze(begins_in_rows(), 1);
+    return places - max(where(begins <= unsqueeze(places, 1), begins, 0), 2);
+  }
+  Tensor attend(std::int64_t /*layer*/, const Tensor& q, const Tensor& k, const Tensor& v,
+                const AttendOptions& options) override {
+    const Group group = lengths_.group();
+    const std::int64_t tokens = lengths_.size(0) * length_;
+    const Tensor starts = concatenate(
+        {reshape(begins_in_rows() + unsqueeze(group.arange(0, tokens, length_, DType::i32), 1),
+                 {-1}),
+         group.full({1}, tokens, DType::i32)});
+    const auto end_to_end = [&](const Tensor& x) {
+      if (x.rank() != 4 || x.size(0) != lengths_.size(0) || x.size(1) != length_)
+        refuse_context_use(fmt::format("`attend` is given {}, but needs [{}, {}, heads, size]",
+                                       to_string(x.shape()), lengths_.size(0), length_));
+      return reshape_or_copy(x, {tokens, x.size(2), x.size(3)});
+    };
+    return reshape(
+        attention(
+            end_to_end(q), end_to_end(k), end_to_end(v),
+            {.causal = true, .scale = options.scale, .starts = starts, .window = options.window}),
+        q.shape());
+  }
+  Tensor needed(const Tensor& x) override { return x; }
+
+ private:
+  Tensor begins_in_rows() const { return cast(cumsum(lengths_, 1), DType::i32) - lengths_; }
+
+  Tensor lengths_;
   std::int64_t length_;
 };
 
@@ -106,6 +145,15 @@ TokenContext::TokenContext(const Tensor& x) {
     detail::refuse_context_use(
         fmt::format("the tokens are {}, but must be [batch, length]", to_string(x.shape())));
   state_ = std::make_shared<detail::WholeSequences>(x);
+}
+
+TokenContext::TokenContext(const Tensor& x, const Tensor& lengths) : TokenContext(x) {
+  if (lengths.rank() != 2 || lengths.size(0) != x.size(0) || is_floating(lengths.dtype()) ||
+      lengths.dtype() == DType::boolean)
+    detail::refuse_context_use(
+        fmt::format("the lengths are {}{}, but must be integers of [{}, samples]",
+                    to_string(lengths.dtype()), to_string(lengths.shape()), x.size(0)));
+  state_ = std::make_shared<detail::PackedRows>(lengths, x.size(1));
 }
 
 detail::ContextState& TokenContext::state() const {

@@ -1,27 +1,24 @@
 // A folder of Hugging Face's: checking it, reading its weights, and writing another.
+#include <cmath>
 #include <deque>
 #include <filesystem>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <troupe/language_model.hpp>
 #include <troupe/troupe.hpp>
 
 #include "models/config.hpp"
+#include "models/llama_layers.hpp"
 
 namespace troupe {
 
 using detail::Llama;
+using detail::refuse_for_model;
 
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr std::int64_t ignored_label = -100;
-
-[[noreturn]] void refuse_for_model(const std::string& why) {
-  throw Error(ErrorCode::invalid_argument, "LanguageModel: " + why);
-}
 
 bool is_there(const fs::path& path) {
   std::error_code error;
@@ -64,6 +61,18 @@ class SmallFiles {
   std::vector<fs::path> unwanted_;
 };
 
+// Given both a model and adapters, transformers would apply those to it, though they may be merged.
+fs::path made_folder(const std::string& folder, const char* other_kind) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  if (error) throw Error(ErrorCode::file, folder + ": cannot make the folder: " + error.message());
+  if (is_there(fs::path(folder) / other_kind))
+    throw Error(ErrorCode::file,
+                fmt::format("{}: it has {}; save a model and its adapters in a folder each", folder,
+                            other_kind));
+  return folder;
+}
+
 detail::Json without_type(detail::Json config) {
   config.erase("dtype");
   config.erase("torch_dtype");
@@ -100,28 +109,6 @@ void copy_tokenizer(const fs::path& from, const fs::path& to, SmallFiles& files)
       files.add(to / name, std::nullopt);
     }
   }
-}
-
-void require_tokens(const Llama& model, const Tensor& tokens) {
-  if (tokens.rank() != 2 || is_floating(tokens.dtype()))
-    refuse_for_model(fmt::format("the tokens are {}{}, but must be integers of [batch, length]",
-                                 to_string(tokens.dtype()), to_string(tokens.shape())));
-  if (tokens.size(1) > model.max_length)
-    refuse_for_model(fmt::format("a sequence has {} tokens, but max_position_embeddings is {}",
-                                 tokens.size(1), model.max_length));
-}
-
-// Each token but the last, and the label after each.
-Tensors inputs_and_labels(const Llama& model, const Tensors& shard) {
-  if (shard.size() > 2 || shard[0].rank() != 2 || shard[0].size(1) < 2 ||
-      shard.back().shape() != shard[0].shape())
-    refuse_for_model(
-        "a batch is tokens of [rows, 2 or more], and perhaps labels of the same shape; it needs no "
-        "attention mask if padding comes last, with labels of -100");
-  const std::int64_t length = shard[0].size(1);
-  const Tensor inputs = slice(shard[0], 1, 0, length - 1);
-  require_tokens(model, inputs);
-  return {inputs, slice(shard.back(), 1, 1, length)};
 }
 
 }  // namespace
@@ -166,7 +153,8 @@ struct LanguageModel::State {
     if (model.layers > std::ssize(names))
       fail(fmt::format("it has too few tensors for the {} layers of config.json", model.layers));
     std::set<std::string> unused(names.begin(), names.end());
-    for (const auto& [name, shape, split] : model.weights(1)) {
+    for (const auto& [name, shape, split, is_adapter] : model.weights(1)) {
+      if (is_adapter) continue;
       if (file.shape(name) != shape || !is_floating(file.dtype(name)))
         fail(fmt::format("{} is {}{}, but config.json asks for floats of {}", name,
                          to_string(file.dtype(name)), to_string(file.shape(name)),
@@ -186,7 +174,7 @@ struct LanguageModel::State {
   /// Throws unless they are this model's. Others `may_be_beside` them, under other prefixes.
   void check_weights(const Weights& weights, bool may_be_beside = false) const {
     NamedTensors unused = weights.all();
-    for (const auto& [name, shape, split] : model.weights(1)) {
+    for (const auto& [name, shape, split, is_adapter] : model.weights(1)) {
       if (weights[name].shape() != shape || !is_floating(weights[name].dtype()))
         refuse_for_model(fmt::format("{} is {}{}, but must be floats of {}", name,
                                      to_string(weights[name].dtype()),
@@ -199,13 +187,43 @@ struct LanguageModel::State {
     }
   }
 
+  /// From the file, or an adapter's first values.
+  auto reader(const Group& group) const {
+    return [file = checked_file(), group,
+            generator = std::make_shared<Generator>(
+                Generator{model.lora.value_or(LoraOptions()).seed})](const Llama::Weight& weight) {
+      const auto& [name, shape, split, is_adapter] = weight;
+      if (!is_adapter) return file.read(name, group, split);
+      if (name.ends_with(Llama::adapter_b)) return group.zeros(shape, DType::f32, split);
+      const double bound = 1 / std::sqrt(shape[1]);
+      return group.random(shape, Uniform{-bound, bound}, DType::f32, generator.get(), split);
+    };
+  }
+
+  /// The weights of the same model with no adapters.
+  NamedTensors merged(const Weights& weights) const {
+    NamedTensors all = weights.all();
+    for (const Llama::Weight& weight : model.weights(1)) {
+      if (!weight.name.ends_with(Llama::adapter_a)) continue;
+      const std::string product = weight.name.substr(0, weight.name.rfind(Llama::adapter_a));
+      const auto take = [&](const char* end) {
+        return cast(all.extract(product + end).mapped(), DType::f32);
+      };
+      const Tensor change = matmul(take(Llama::adapter_b), take(Llama::adapter_a),
+                                   {.alpha = model.adapter_scale(), .tf32 = false});
+      Tensor& base = all.at(product + ".weight");
+      base = cast(cast(base, DType::f32) + change, base.dtype());
+    }
+    return all;
+  }
+
   /// One at a time, so that only one is ever there in two types.
   template <class Place>
   Weights placed(const Group& group, const Place& place) const {
     NamedTensors all;
-    for (const auto& [name, shape, split] : model.weights(group.size())) {
-      const Tensor own = place(name, split);
-      all[name] = own.dtype() == type ? own : cast(own, type);
+    for (const Llama::Weight& weight : model.weights(group.size())) {
+      const Tensor own = place(weight);
+      all[weight.name] = own.dtype() == type ? own : cast(own, type);
     }
     return all;
   }
@@ -228,6 +246,28 @@ const LanguageModel::State& LanguageModel::state() const {
   return *state_;
 }
 
+LanguageModel LanguageModel::with_lora(const LoraOptions& options) const {
+  if (state().model.lora) refuse_for_model("it has adapters already");
+  if (options.rank < 1 || options.rank > 1 << 16 || !std::isfinite(options.alpha) ||
+      options.alpha == 0 || options.targets.empty())
+    refuse_for_model(
+        fmt::format("the rank is {}, alpha is {}, and there are {} targets; use a rank of 1 to "
+                    "65,536, an alpha "
+                    "that is finite and not 0, and some targets",
+                    options.rank, options.alpha, options.targets.size()));
+  const std::vector<std::string> known = LoraOptions().targets;
+  for (const std::string& target : options.targets) {
+    if (std::ranges::count(known, target) == 0)
+      refuse_for_model(
+          fmt::format("it has no product {}; use some of {}", target, fmt::join(known, ", ")));
+  }
+  const auto adapted = std::make_shared<State>(state());
+  adapted->model.lora = options;
+  LanguageModel model = *this;
+  model.state_ = adapted;
+  return model;
+}
+
 DType LanguageModel::dtype() const { return state().type; }
 std::int64_t LanguageModel::vocabulary() const { return state().model.vocabulary; }
 std::int64_t LanguageModel::max_length() const { return state().model.max_length; }
@@ -235,16 +275,14 @@ std::optional<std::int64_t> LanguageModel::default_length() const { return state
 const GenerationOptions& LanguageModel::generation_defaults() const { return state().defaults; }
 
 Weights LanguageModel::weights(const Group& group) const {
-  const SafetensorsFile file = state().checked_file();
-  return state_->placed(group, [&](const std::string& name, const std::optional<Split>& split) {
-    return file.read(name, group, split);
-  });
+  return state().placed(group, state().reader(group));
 }
 
 Weights LanguageModel::weights(const Group& group, const Weights& values) const {
   state().check_weights(values);
-  return state_->placed(group, [&](const std::string& name, const std::optional<Split>& split) {
-    return split ? distribute(values[name], group, *split) : replicate(values[name], group);
+  return state_->placed(group, [&](const Llama::Weight& weight) {
+    return weight.split ? distribute(values[weight.name], group, *weight.split)
+                        : replicate(values[weight.name], group);
   });
 }
 
@@ -253,10 +291,11 @@ Tensor LanguageModel::operator()(const Weights& weights, const Tensor& tokens) c
   return (*this)(weights, tokens, TokenContext(tokens));
 }
 
-Tensor LanguageModel::operator()(const Weights& weights, const Tensor& tokens,
+Tensor LanguageModel::operator()(const Weights& given, const Tensor& tokens,
                                  const TokenContext& context) const {
   const Llama& model = state().model;
-  state_->check_weights(weights, /*may_be_beside=*/true);
+  state_->check_weights(given, /*may_be_beside=*/true);
+  const Weights weights = model.as_trained(given);
   const Tensor positions = context.positions(), frequencies = model.frequencies(tokens.group());
   Tensor x = model.embedded(weights, tokens);
   for (std::int64_t layer = 0; layer < model.layers; ++layer)
@@ -265,41 +304,27 @@ Tensor LanguageModel::operator()(const Weights& weights, const Tensor& tokens,
 }
 
 std::vector<Parameter> LanguageModel::parameters(const Group& group) const {
-  const SafetensorsFile file = state().checked_file();
+  const auto read = state().reader(group);
   std::vector<Parameter> all;
-  for (const auto& [name, shape, split] : state().model.weights(group.size()))
-    all.push_back({name, file.read(name, group, split)});
+  for (const Llama::Weight& weight : state().model.weights(group.size()))
+    all.push_back({weight.name, read(weight)});
   return all;
 }
 
 std::vector<DataParallel::Layer> LanguageModel::layers() const {
   if (state().attention_dropout != 0) state_->config.refuse("attention_dropout");
-  const auto model = std::shared_ptr<const Llama>(state_, &state_->model);
-  std::vector<DataParallel::Layer> all;
-  all.push_back({{Llama::table}, [model](const Weights& w, const Tensors& shard) {
-                   const Tensors both = inputs_and_labels(*model, shard);
-                   return Tensors{model->embedded(w, both[0]), both[1]};
-                 }});
-  for (std::int64_t layer = 0; layer < model->layers; ++layer) {
-    all.push_back({{Llama::block_name(layer) + "*"}, [=](const Weights& w, const Tensors& in) {
-                     const TokenContext context(in[0]);
-                     return Tensors{model->block(w, layer, in[0], context, context.positions(),
-                                                 model->frequencies(in[0].group())),
-                                    in[1]};
-                   }});
-  }
-  all.push_back(
-      {{Llama::last_norm, model->output_weight()}, [model](const Weights& w, const Tensors& in) {
-         return Tensors{
-             cross_entropy(model->logits(w, in[0]), in[1], {.ignore = ignored_label}).loss};
-       }});
-  return all;
+  return detail::layers_of({state_, &state_->model});
+}
+
+std::vector<ParameterGroup> LanguageModel::groups() const {
+  if (!state().model.lora) return {};
+  return {{.names = {"*.lora_*"}}, {.names = {"*"}, .frozen = true}};
 }
 
 std::vector<std::pair<std::string, Split>> LanguageModel::splits(int workers) const {
   if (workers < 1) refuse_for_model(fmt::format("it cannot be split over {} workers", workers));
   std::vector<std::pair<std::string, Split>> all;
-  for (const auto& [name, shape, split] : state().model.weights(workers)) {
+  for (const auto& [name, shape, split, is_adapter] : state().model.weights(workers)) {
     if (split) all.emplace_back(name, *split);
   }
   return all;
@@ -308,10 +333,7 @@ std::vector<std::pair<std::string, Split>> LanguageModel::splits(int workers) co
 void LanguageModel::save(const std::string& folder, const Weights& weights) const {
   const State& own = state();
   own.check_weights(weights);
-  const fs::path to(folder);
-  std::error_code error;
-  fs::create_directories(to, error);
-  if (error) throw Error(ErrorCode::file, folder + ": cannot make the folder: " + error.message());
+  const fs::path to = made_folder(folder, "adapter_config.json");
 
   SmallFiles files;
   detail::Json config = own.config.json();
@@ -323,9 +345,31 @@ void LanguageModel::save(const std::string& folder, const Weights& weights) cons
       to / "generation_config.json",
       own.generation_config ? std::optional(own.generation_config->dump(2) + '\n') : std::nullopt);
   copy_tokenizer(own.folder, to, files);
-  save_safetensors(to / "model.safetensors", weights.all(), {{"format", "pt"}});
+  save_safetensors(to / "model.safetensors", own.merged(weights), {{"format", "pt"}});
   files.commit();
   remove_shards(to);
+}
+
+void LanguageModel::save_adapters(const std::string& folder, const Weights& weights) const {
+  const std::optional<LoraOptions>& lora = state().model.lora;
+  if (!lora) refuse_for_model("it has no adapters; call with_lora first, or use `save`");
+  state_->check_weights(weights);
+  NamedTensors adapters;
+  for (const Llama::Weight& weight : state_->model.weights(1)) {
+    if (weight.is_adapter) adapters["base_model.model." + weight.name] = weights[weight.name];
+  }
+  const detail::Json config{{"peft_type", "LORA"},
+                            {"task_type", "CAUSAL_LM"},
+                            {"r", lora->rank},
+                            {"lora_alpha", lora->alpha},
+                            {"target_modules", lora->targets},
+                            {"base_model_name_or_path", state_->folder.string()}};
+  const fs::path to = made_folder(folder, "config.json");
+  SmallFiles files;
+  files.add(to / "adapter_config.json",
+            config.dump(2, ' ', false, detail::Json::error_handler_t::replace) + '\n');
+  save_safetensors(to / "adapter_model.safetensors", adapters, {{"format", "pt"}});
+  files.commit();
 }
 
 }  // namespace troupe

@@ -2,6 +2,7 @@
 // differentiated.
 #include "models/llama.hpp"
 
+#include <algorithm>
 #include <numbers>
 #include <numeric>
 
@@ -51,6 +52,13 @@ std::vector<Llama::Weight> Llama::weights(int workers) const {
     const auto dense = [&](const char* name, const Shape& shape, const std::optional<Split>& split,
                            bool has_bias) {
       all.push_back({at + name + ".weight", shape, split});
+      if (lora && has_adapter(name)) {
+        const auto if_along = [&](int axis) {
+          return split && split->axis == axis ? split : std::nullopt;
+        };
+        all.push_back({at + name + adapter_a, {lora->rank, shape[1]}, if_along(1), true});
+        all.push_back({at + name + adapter_b, {shape[0], lora->rank}, if_along(0), true});
+      }
       if (has_bias)
         all.push_back(
             {at + name + ".bias", {shape[0]}, split && split->axis == 0 ? split : std::nullopt});
@@ -70,6 +78,19 @@ std::vector<Llama::Weight> Llama::weights(int workers) const {
   }
   all.push_back({last_norm, {width}, std::nullopt});
   if (!is_tied) all.push_back({output_weight(), {vocabulary, width}, of_table});
+  return all;
+}
+
+bool Llama::has_adapter(std::string_view product) const {
+  return lora && std::ranges::count(lora->targets, product.substr(product.rfind('.') + 1)) != 0;
+}
+
+Weights Llama::as_trained(const Weights& given) const {
+  if (!lora) return given;
+  NamedTensors all = given.all();
+  for (auto& [name, weight] : all) {
+    if (!name.ends_with(adapter_a) && !name.ends_with(adapter_b)) weight = stop_gradient(weight);
+  }
   return all;
 }
 
@@ -94,7 +115,9 @@ Tensor Llama::block(const Weights& weights, std::int64_t layer, Tensor x,
                     const Tensor& frequencies) const {
   const Weights w = weights.within(block_name(layer));
   const auto dense = [&](const std::string& name, const Tensor& in, bool has_bias) {
-    return linear(in, w[name + ".weight"], has_bias ? w[name + ".bias"] : Tensor());
+    Tensor out = linear(in, w[name + ".weight"], has_bias ? w[name + ".bias"] : Tensor());
+    if (!has_adapter(name)) return out;
+    return out + linear(linear(in, w[name + adapter_a]) * adapter_scale(), w[name + adapter_b]);
   };
   const auto normalised = [&](const std::string& name, const Tensor& in) {
     return rms_norm(in, w[name + ".weight"], epsilon);
@@ -119,6 +142,11 @@ Tensor Llama::block(const Weights& weights, std::int64_t layer, Tensor x,
   y = normalised("post_attention_layernorm", x);
   const Tensor gate = silu(dense("mlp.gate_proj", y, mlp_bias));
   return x + dense("mlp.down_proj", gate * dense("mlp.up_proj", y, mlp_bias), mlp_bias);
+}
+
+Tensor Llama::losses(const Weights& weights, const Tensor& x, const Tensor& labels) const {
+  return linear_cross_entropy(rms_norm(x, weights[last_norm], epsilon), weights[output_weight()],
+                              labels, {.ignore = ignored_label});
 }
 
 Tensor Llama::logits(const Weights& weights, const Tensor& x) const {

@@ -1,7 +1,7 @@
 // The Llama family: its sizes, its weights and its forward pass.
 #pragma once
 
-#include <troupe/generation.hpp>
+#include <troupe/language_model.hpp>
 
 namespace troupe::detail {
 
@@ -16,6 +16,8 @@ struct Llama {
     Shape shape;
     /// How it is shared out over the workers that `weights` was asked for.
     std::optional<Split> split;
+    /// It is in no file of the model's.
+    bool is_adapter = false;
   };
 
   static std::string block_name(std::int64_t layer);
@@ -27,12 +29,21 @@ struct Llama {
   /// `positions` are the context's, and `frequencies` come from the function of that name.
   Tensor block(const Weights& weights, std::int64_t layer, Tensor x, const TokenContext& context,
                const Tensor& positions, const Tensor& frequencies) const;
+  Tensor losses(const Weights& weights, const Tensor& x, const Tensor& labels) const;
   Tensor logits(const Weights& weights, const Tensor& x) const;
+  /// With adapters, the other weights become constants.
+  Weights as_trained(const Weights& given) const;
+  /// Of a product, by any name that ends with its own.
+  bool has_adapter(std::string_view product) const;
+  double adapter_scale() const { return lora ? lora->alpha / static_cast<double>(lora->rank) : 0; }
   /// Undefined if they are not scaled.
   Tensor frequencies(const Group& group) const;
 
   static constexpr const char *table = "model.embed_tokens.weight",
                               *last_norm = "model.norm.weight";
+  /// After a product's name.
+  static constexpr const char *adapter_a = ".lora_A.weight", *adapter_b = ".lora_B.weight";
+  static constexpr std::int64_t ignored_label = -100;
 
   std::int64_t layers = 0, width = 0, heads = 0, key_heads = 0, head_size = 0, hidden = 0;
   std::int64_t vocabulary = 0, max_length = 0;
@@ -42,6 +53,7 @@ struct Llama {
   std::optional<std::int64_t> window{};
   double epsilon = 0, rotary_base = 0;
   RotaryScaling scaling{};
+  std::optional<LoraOptions> lora{};
   bool is_tied = false, norms_heads = false;
   /// Which products have a bias.
   bool qkv_bias = false, output_bias = false, mlp_bias = false;
