@@ -99,6 +99,11 @@ T result_as(const Held& function, nb::handle result) {
   } else if constexpr (std::is_same_v<T, LayerOutputs>) {
     if (nb::isinstance<Losses>(result)) return to_losses(function, result);
     return result_as<Tensors>(function, result);
+  } else if constexpr (std::is_same_v<T, Updated>) {
+    if (const Tensor* weights = as_tensor(result)) return {*weights};
+    if (std::pair<Tensor, Tensors> both; nb::try_cast(result, both))
+      return {both.first, both.second};
+    reject_result(function, result, "the new weights, and a list of the new state");
   } else if constexpr (std::is_same_v<T, HostArrays>) {
     return to_host_arrays(result);
   }

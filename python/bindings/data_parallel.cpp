@@ -27,6 +27,32 @@ DataParallel::Model hand_written(Held model) {
   };
 }
 
+using GivenMetric = std::variant<Tensor, Metric>;
+Metric metric_of(const GivenMetric& given) {
+  return std::visit([](const auto& each) { return Metric(each); }, given);
+}
+
+void bind_losses(nb::module_& module) {
+  nb::class_<Metric>(module, "Metric",
+                     "A metric whose mean is over `count` items, and not over all of `values`.")
+      .def(nb::init<Tensor, Value>(), "values"_a, nb::kw_only(), "count"_a);
+  nb::class_<Losses>(
+      module, "Losses",
+      "What a model returns if it has metrics, or if the mean is over `count` items.")
+      .def(
+          "__init__",
+          [](Losses* self, const Tensor& values, const std::optional<Value>& count,
+             const std::optional<std::map<std::string, GivenMetric>>& metrics) {
+            new (self) Losses(values);
+            self->count = count;
+            if (!metrics) return;
+            for (const auto& [name, metric] : *metrics)
+              self->metrics.emplace(name, metric_of(metric));
+          },
+          "values"_a, nb::kw_only(), optional_argument("count"), optional_argument("metrics"));
+  module.def("is_evaluating", is_evaluating, "Whether this thread is in a trainer's `evaluate`.");
+}
+
 void bind_replica(nb::module_& module) {
   nb::class_<LentReplica>(
       module, "Replica",
@@ -53,7 +79,13 @@ void bind_replica(nb::module_& module) {
       .def(
           "set_count",
           [](const LentReplica& self, const Value& items) { self.get().set_count(items); },
-          "items"_a, unlocked, "How many items the shard's losses are over. By default, its rows.");
+          "items"_a, unlocked, "How many items the shard's losses are over. By default, its rows.")
+      .def(
+          "add_metric",
+          [](const LentReplica& self, const std::string& name, const GivenMetric& metric) {
+            self.get().add_metric(name, metric_of(metric));
+          },
+          "name"_a, "metric"_a, unlocked, "As one of the `metrics` of Losses.");
 }
 
 using Layer = DataParallel::Layer;
@@ -84,19 +116,21 @@ std::vector<std::pair<std::string, Split>> rules_in(const std::optional<Splits>&
 
 nb::typed<nb::object, DataParallel> make_trainer(
     const GroupOrWorker& place, const std::vector<Parameter>& parameters,
-    const std::variant<Callable, Layers>& model, bool by_hand, std::optional<Method> method,
+    const std::variant<Callable, Layers>& model, bool by_hand, const std::optional<GivenRule>& rule,
     DType compute, std::optional<double> clip_norm, std::size_t bucket_bytes, bool record,
-    const std::vector<ParameterGroup>& groups, const std::optional<std::vector<Parameter>>& buffers,
-    int stages, const std::vector<int>& stage_layers, int tensor_workers,
-    const std::optional<Splits>& distribute, std::optional<int> micro_batches,
-    PipelineSchedule schedule, bool shard_optimizer, bool shard_weights, bool whole_batch) {
-  const DataParallelOptions options{method.value_or(Sgd{}),
+    const GivenGroups& groups, const std::optional<std::vector<Parameter>>& buffers,
+    std::optional<double> average_decay, int stages, const std::vector<int>& stage_layers,
+    int tensor_workers, const std::optional<Splits>& distribute, std::optional<int> micro_batches,
+    const AnySchedule& schedule, bool shard_optimizer, bool shard_weights, bool whole_batch) {
+  Callbacks callbacks;
+  const DataParallelOptions options{kept_rule(rule, callbacks).value_or(Sgd{}),
                                     compute,
                                     clip_norm,
                                     bucket_bytes,
                                     record,
-                                    groups,
+                                    callbacks.keep_all(groups),
                                     buffers.value_or(std::vector<Parameter>{}),
+                                    average_decay,
                                     stages,
                                     stage_layers,
                                     tensor_workers,
@@ -106,7 +140,6 @@ nb::typed<nb::object, DataParallel> make_trainer(
                                     shard_optimizer,
                                     shard_weights,
                                     whole_batch};
-  Callbacks callbacks;
   const auto make = [&](const auto& own) {
     return callbacks.give_to(
         make_unlocked<DataParallel>(group_of(place), parameters, own, options));
@@ -123,11 +156,8 @@ nb::typed<nb::object, DataParallel> make_trainer(
 }  // namespace
 
 void bind_data_parallel(nb::module_& module) {
+  bind_losses(module);
   bind_replica(module);
-  nb::class_<Losses>(
-      module, "Losses",
-      "What a model returns if the mean is over `count` items, and not over all of `values`.")
-      .def(nb::init<Tensor, Value>(), "values"_a, nb::kw_only(), "count"_a);
   nb::class_<DataParallel> trainer = callback_class<DataParallel>(
       module, "DataParallel", "Trains one model on replicas and stages.");
   callback_class<Layer>(
@@ -140,11 +170,12 @@ void bind_data_parallel(nb::module_& module) {
            "by_hand"_a = false, "optimizer"_a = nb::none(),
            enum_argument("compute") = usual.compute, "clip_norm"_a = nb::none(),
            "bucket_bytes"_a = usual.bucket_bytes, "record"_a = usual.record,
-           "groups"_a = nb::tuple(), "buffers"_a = nb::none(), "stages"_a = usual.stages,
-           "stage_layers"_a = nb::tuple(), "tensor_workers"_a = usual.tensor_workers,
-           "distribute"_a = nb::none(), "micro_batches"_a = nb::none(),
-           enum_argument("schedule") = usual.schedule, "shard_optimizer"_a = usual.shard_optimizer,
-           "shard_weights"_a = usual.shard_weights, "whole_batch"_a = usual.whole_batch,
+           "groups"_a = nb::tuple(), "buffers"_a = nb::none(), "average_decay"_a = nb::none(),
+           "stages"_a = usual.stages, "stage_layers"_a = nb::tuple(),
+           "tensor_workers"_a = usual.tensor_workers, "distribute"_a = nb::none(),
+           "micro_batches"_a = nb::none(), enum_argument("schedule") = usual.schedule,
+           "shard_optimizer"_a = usual.shard_optimizer, "shard_weights"_a = usual.shard_weights,
+           "whole_batch"_a = usual.whole_batch,
            "`model` is a list of layers, or `model(weights, shard)` returns a loss for each item, "
            "or Losses. "
            "With `by_hand`, it takes a Replica in the place of the weights, and writes the "
@@ -163,7 +194,17 @@ void bind_data_parallel(nb::module_& module) {
       .def("recording_stats", &DataParallel::recording_stats, unlocked, "How its steps have run.")
       .def("dump", &DataParallel::dump, unlocked, "The program that ran last, as text.")
       .def("take_loss", &DataParallel::take_loss, unlocked,
-           "The mean loss of an item, over the steps since the last call.");
+           "The mean loss of an item, over the steps since the last call.")
+      .def("take_metrics", &DataParallel::take_metrics, unlocked,
+           "The same for each metric, as a dict.")
+      .def("evaluate", nb::overload_cast<const Batch&>(&DataParallel::evaluate), "batch"_a,
+           unlocked, "The means of the loss and the metrics, with no gradients and dropout off.")
+      .def("evaluate",
+           nb::overload_cast<Loader&, std::optional<std::int64_t>>(&DataParallel::evaluate),
+           "loader"_a, optional_argument("batches"), unlocked,
+           "The same over the rest of the loader's epoch, or so many batches.")
+      .def("draw_schedule", &DataParallel::draw_schedule, "batch"_a, unlocked,
+           "As measured on this batch. It changes no weight.");
   bind_state(trainer);
 }
 

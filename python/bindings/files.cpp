@@ -11,10 +11,11 @@ void bind_checkpoints(nb::module_& module) {
   module.def(
       "save_checkpoint",
       [](const Path& path, const Trainer& trainer, const Loader* loader,
-         const std::optional<Metadata>& metadata) {
-        save_checkpoint(path, trainer, loader, metadata.value_or(Metadata{}));
+         const std::optional<Metadata>& metadata, bool frozen_weights) {
+        save_checkpoint(path, trainer, loader, metadata.value_or(Metadata{}), {frozen_weights});
       },
-      "path"_a, "trainer"_a, "loader"_a = nb::none(), "metadata"_a = nb::none(), unlocked,
+      "path"_a, "trainer"_a, "loader"_a = nb::none(), "metadata"_a = nb::none(), nb::kw_only(),
+      "frozen_weights"_a = true, unlocked,
       "Its state, and the loader's position. Every process calls it.");
   module.def(
       "load_checkpoint",

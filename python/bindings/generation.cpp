@@ -126,6 +126,8 @@ void bind_generation(nb::module_& module) {
   nb::class_<TokenContext>(module, "TokenContext",
                            "What a language model needs to know of its tokens, (batch, length).")
       .def(nb::init<const Tensor&>(), "x"_a, "For training, where each row is one whole sequence.")
+      .def(nb::init<const Tensor&, const Tensor&>(), "x"_a, "lengths"_a,
+           "For rows that a Loader has packed.")
       .def_prop_ro(
           "positions",
           [](const TokenContext& self) {

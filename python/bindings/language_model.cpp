@@ -25,6 +25,15 @@ void bind_language_model(nb::module_& module) {
           },
           "folder"_a, enum_argument("dtype") = nb::none(),
           "It reads no weights yet. By default, the model has the files' type.")
+      .def(
+          "with_lora",
+          [](Self self, std::int64_t rank, double alpha,
+             const std::optional<std::vector<std::string>>& targets, std::uint64_t seed) {
+            return self.with_lora({rank, alpha, targets.value_or(LoraOptions().targets), seed});
+          },
+          nb::kw_only(), "rank"_a = LoraOptions().rank, "alpha"_a = LoraOptions().alpha,
+          optional_argument("targets"), "seed"_a = 0,
+          "The same model with low-rank adapters, by default on all products of each block.")
       .def_prop_ro("dtype", &LanguageModel::dtype, "What it computes in.")
       .def_prop_ro("vocabulary", &LanguageModel::vocabulary, "The number of ids.")
       .def_prop_ro("max_length", &LanguageModel::max_length, "The most tokens of a sequence.")
@@ -65,6 +74,8 @@ void bind_language_model(nb::module_& module) {
       .def("layers", &LanguageModel::layers,
            "For a trainer. A batch is [tokens] or [tokens, labels]. Each token predicts the next "
            "label, and labels of -100 do not count.")
+      .def("groups", &LanguageModel::groups,
+           "For a trainer. With adapters, they freeze the other weights.")
       .def(
           "splits",
           [](Self self, int workers) {
@@ -77,7 +88,14 @@ void bind_language_model(nb::module_& module) {
           [](Self self, const std::filesystem::path& folder, const WeightsOrDict& weights) {
             self.save(folder, weights_of(weights));
           },
-          "folder"_a, "weights"_a, unlocked, "Writes a folder that `transformers` loads.");
+          "folder"_a, "weights"_a, unlocked,
+          "Writes a folder that `transformers` loads, with any adapters merged.")
+      .def(
+          "save_adapters",
+          [](Self self, const std::filesystem::path& folder, const WeightsOrDict& weights) {
+            self.save_adapters(folder, weights_of(weights));
+          },
+          "folder"_a, "weights"_a, unlocked, "Writes a folder that `peft` loads.");
 }
 
 }  // namespace troupe::python

@@ -29,10 +29,6 @@ std::function<Tensors(MicroBatch&, const More&...)> stage_function(Held callable
 }  // namespace
 
 void bind_pipeline(nb::module_& module) {
-  nb::enum_<PipelineSchedule>(module, "PipelineSchedule",
-                              "The order of a pipeline's forward and backward passes.")
-      .value("gpipe", PipelineSchedule::gpipe)
-      .value("one_forward_one_backward", PipelineSchedule::one_forward_one_backward);
   nb::class_<MicroBatchCopy>(
       module, "MicroBatch",
       "What a stage knows of a micro-batch. Its forward pass may fill `saved`.")

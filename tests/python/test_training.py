@@ -1,5 +1,7 @@
 """The obvious training program gives the right result, or an error that says what to change."""
 
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -284,3 +286,40 @@ def test_a_source_cannot_end_the_loop_in_silence(worker):
     with pytest.raises(RuntimeError, match="StopIteration"):
         list(t.Loader(worker, 4, source))
     assert len(t.Loader(worker, X, batch=2).next(timeout=60)[0][0]) == 2
+
+
+def test_a_schedule_a_rule_and_metrics_can_be_written_in_python(runtime, worker):
+    kind = t.PassKind
+    passes = [t.StagePass(each, i) for each in (kind.forward, kind.backward) for i in (1, 0)]
+    assert t.draw_schedule([passes] * 2).idle_share == pytest.approx(1 / 3)
+    with pytest.raises(t.Error, match="backward pass of micro-batch 0 on stage 1 is missing"):
+        t.draw_schedule([passes, passes[:-1]])
+
+    class Owner:
+        def update(self, given):
+            return given.weights - given.rate * t.sign(given.gradient)
+
+    def last(w, inputs):
+        y = inputs[0] + w["b"]
+        large = t.Metric(t.where(y > 1, y, 0), count=(y > 1).sum())
+        return t.Losses(y, metrics={"mode": y * 0 + t.is_evaluating(), "large": large})
+
+    owner, layer = Owner(), t.DataParallel.Layer
+    owner.trainer = trainer = t.DataParallel(
+        runtime.world(),
+        {"a": worker.zeros(()), "b": worker.zeros(())},
+        [layer(["a"], lambda w, inputs: inputs[0] - 3 * w["a"]), layer(["b"], last)],
+        groups=[t.ParameterGroup(["*"], optimizer=t.UpdateRule("Sign", [], owner.update))],
+        stages=2,
+        schedule=[passes] * 2,
+    )
+    batch = [[worker.upload(np.array([1, 2, 6], np.float32))]]
+    gc.collect()
+    trainer.step(batch, 0.5)
+    assert trainer.take_metrics().get() == {"mode": 0, "large": 4}
+    assert trainer.evaluate(batch).get() == {"loss": 1, "mode": 1, "large": 4}
+    assert "% idle" in str(trainer.draw_schedule(batch))
+    gone = weakref.ref(owner)
+    del owner, trainer
+    gc.collect()
+    assert gone() is None
