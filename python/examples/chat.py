@@ -4,50 +4,13 @@ It needs `pip install 'tokenizers>=1' huggingface_hub jinja2`.
 """
 
 import argparse
-import json
 import sys
-import time
 from pathlib import Path
-from typing import NoReturn
 
 import troupe
-from huggingface_hub import snapshot_download
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers import Tokenizer
+from chat_format import ChatFormat, Messages, model_folder
 
-MODEL, LONGEST = "HuggingFaceTB/SmolLM2-135M-Instruct", 4096
-Messages = list[dict[str, str]]
-
-
-def refuse(why: str) -> NoReturn:
-    raise ValueError(why)
-
-
-class ChatFormat:
-    """Turns messages into ids, by the model's own template. It runs that in a sandbox."""
-
-    def __init__(self, folder: Path) -> None:
-        settings = json.loads((folder / "tokenizer_config.json").read_text("utf-8"))
-        file = folder / "chat_template.jinja"
-        text = file.read_text("utf-8") if file.exists() else settings.get("chat_template")
-        if not isinstance(text, str):
-            refuse(f"{folder} has no chat template; use a model that was tuned to chat")
-        names = {"raise_exception": refuse, "strftime_now": time.strftime}
-        for key, token in settings.items():
-            if key.endswith("_token") and token:
-                names[key] = token["content"] if isinstance(token, dict) else token
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        self.template = sandbox.from_string(text, names)
-        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
-
-    def ids_of(self, messages: Messages) -> list[int]:
-        text = self.template.render(messages=messages, add_generation_prompt=True)
-        encoded = self.tokenizer.encode(
-            text, add_special_tokens=False, padding=None, truncation=None
-        )
-        return list(encoded.ids)
+LONGEST = 4096
 
 
 def answer(stream: troupe.TokenStream, chat: ChatFormat) -> str:
@@ -92,9 +55,7 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, help="by default, the model's own")
     parser.add_argument("--seed", type=int)
     flags = parser.parse_args()
-    folder = flags.folder or Path(
-        snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
-    )
+    folder = model_folder(flags.folder)
     with troupe.Runtime(flags.workers) as runtime:
         # The host multiplies only in f32.
         is_on_host = runtime.worker(0).backend == troupe.Backend.host
