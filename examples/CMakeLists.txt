@@ -2,7 +2,7 @@ find_path(CLI11_INCLUDE_DIR CLI/CLI.hpp)
 troupe_require(CLI11_INCLUDE_DIR libcli11-dev)
 
 # The tests and the benchmarks use these too.
-add_library(example_support STATIC idx.cpp dataset.cpp flags.cpp mlp.cpp
+add_library(example_support STATIC idx.cpp dataset.cpp flags.cpp mlp.cpp progress.cpp
   corpus.cpp encoder.cpp gpt.cpp gpt_settings.cpp gpt_weights.cpp)
 troupe_target_options(example_support)
 troupe_compile_by_folder(example_support)

@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 
 #include "flags.hpp"
+#include "progress.hpp"
 #include "rows.hpp"
 
 using namespace troupe;
@@ -48,13 +49,16 @@ int main(int argc, char** argv) try {
   const auto done = [&] {
     return static_cast<double>(loader.position()) / static_cast<double>(loader.size());
   };
+  example::Progress progress("samples", 0, epochs * loader.size());
   for (int epoch = 1; epoch <= epochs; ++epoch) {
     while (done() < epoch) {
       const double own_rate = rate * (1 - (done() / epochs));
       trainer.step(loader.next(), own_rate);
     }
     const double loss = trainer.take_loss().get();
-    if (speaks) fmt::print("epoch {}/{}  loss {:.4f}\n", epoch, epochs, loss);
+    if (speaks)
+      progress.print(fmt::format("epoch {}/{}  loss {:.4f}", epoch, epochs, loss),
+                     loader.position());
   }
   const NamedArrays tuned = model.state_dict(trainer);
   if (speaks) save_safetensors(save, tuned, {{"format", "pt"}});

@@ -62,6 +62,8 @@ std::optional<int> GptSettings::parse(int argc, char** argv) {
             "Split each stage's heads, MLPs and vocabulary over this many workers");
   flags.add("--micro-batches", micro_batches, 1, 1 << 20,
             "Pieces of each replica's rows. Default: 1, or 4 for each of several stages");
+  flags.add("--schedule", schedule, {"1f1b", "gpipe", "interleaved", "zero-bubble"},
+            "The order of the stages' passes");
   flags.add("--shard-optimizer", shard_optimizer, "Share out the optimiser's state among replicas");
   flags.add("--shard-weights", shard_weights, "Share out the weights and their gradients too");
   std::int64_t mebibytes = 0;

@@ -16,6 +16,7 @@ struct GptSettings {
   int stages = 1, tensor_workers = 1;
   /// 0 leaves it to the trainer.
   int micro_batches = 0;
+  std::string schedule = "1f1b";
   bool shard_optimizer = false, shard_weights = false;
   /// Where these are 0, `fit_model` sets them.
   std::int64_t batch = 0, context = 0;

@@ -1,5 +1,4 @@
 // Trains a convolutional network with batch norm on Fashion-MNIST, data-parallel.
-#include <chrono>
 #include <cmath>
 #include <cstdio>
 
@@ -9,6 +8,7 @@
 
 #include "dataset.hpp"
 #include "flags.hpp"
+#include "progress.hpp"
 
 using namespace troupe;
 
@@ -16,7 +16,6 @@ namespace {
 
 // The first layer and the last halve the image.
 constexpr int layers = 3, halvings = 2;
-constexpr std::int64_t evaluated_at_once = 500;
 
 struct Network {
   static std::string name_of(int layer, const char* what) {
@@ -53,34 +52,21 @@ struct Network {
     return all;
   }
 
-  Tensor logits(const Weights& weights, const Tensor& pixels, bool training) const {
+  Tensor logits(const Weights& weights, const Tensor& pixels) const {
     Tensor x = reshape(cast(pixels, DType::f32) * scale, {pixels.size(0), 1, side, side});
     for (int layer = 0; layer < layers; ++layer) {
       const Weights w = weights.within(name_of(layer, ""));
       x = conv2d(x, w["filter"], {}, /*stride=*/1, /*padding=*/1);
       if (layer == 0 || layer == layers - 1) x = max_pool2d(x, 2);
-      x = relu(batch_norm(x, w["mean"], w["variance"], w["gain"], w["bias"], training));
+      x = relu(batch_norm(x, w["mean"], w["variance"], w["gain"], w["bias"], /*training=*/true));
     }
     x = reshape(x, {pixels.size(0), -1});
-    return linear(training ? dropout(x, 0.3).y : x, weights["head.weight"], weights["head.bias"]);
+    return linear(dropout(x, 0.3).y, weights["head.weight"], weights["head.bias"]);
   }
 
   std::int64_t side, classes, channels;
   double scale;
 };
-
-double accuracy(const Network& network, const Weights& weights, const example::Samples& test) {
-  const Worker worker = weights["head.bias"].worker();
-  const Tensor images = worker.upload(test.images),
-               guesses = worker.empty({images.size(0)}, DType::i64);
-  for (std::int64_t first = 0; first < images.size(0); first += evaluated_at_once) {
-    const std::int64_t end = std::min(first + evaluated_at_once, images.size(0));
-    argmax(network.logits(weights, slice(images, 0, first, end), /*training=*/false), 1,
-           into(slice(guesses, 0, first, end)));
-  }
-  const Tensor right = guesses == cast(worker.upload(test.labels), DType::i64);
-  return mean(cast(right, DType::f64)).item<double>().get();
-}
 
 }  // namespace
 
@@ -108,27 +94,31 @@ int main(int argc, char** argv) try {
   DataParallel trainer(
       runtime.world(), network.parameters(runtime.worker(0)),
       [&](const Weights& weights, const Tensors& shard) {
-        return cross_entropy(network.logits(weights, shard[0], /*training=*/true), shard[1]).loss;
+        const Tensor logits = network.logits(weights, shard[0]);
+        return Losses(cross_entropy(logits, shard[1]).loss)
+            .with("accuracy", argmax(logits, 1) == cast(shard[1], DType::i64));
       },
       {.optimizer = AdamW{.weight_decay = 0.05}, .buffers = network.buffers(runtime.worker(0))});
   Loader loader(runtime.world(), {set.train.images, set.train.labels}, {.batch = batch, .seed = 1});
   std::int64_t steps = epochs * ((loader.size() + batch - 1) / batch);
   if (most_steps > 0) steps = std::min<std::int64_t>(steps, most_steps);
-  const auto start = std::chrono::steady_clock::now();
+  example::Progress progress("samples", 0, std::min(steps * batch, epochs * loader.size()));
   for (std::int64_t step = 1; step <= steps; ++step) {
     // The rate rises for a tenth of the steps, and then falls to 0.
     const double done = (static_cast<double>(step) - 0.5) / static_cast<double>(steps);
     trainer.step(loader.next(), 0.004 * std::min(10 * done, (1 - done) / 0.9));
     if (step % 100 != 0 && step != steps) continue;
     const double loss = trainer.take_loss().get();
-    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+    const double accuracy = trainer.take_metrics().get().at("accuracy");
     if (!speaks) continue;
-    fmt::print("step {}/{}  loss {:.4f}  {:.0f} samples/s\n", step, steps, loss,
-               static_cast<double>(loader.position()) / elapsed.count());
-    static_cast<void>(std::fflush(stdout));
+    progress.print(
+        fmt::format("step {}/{}  loss {:.4f}  accuracy {:.4f}", step, steps, loss, accuracy),
+        loader.position());
   }
-  if (speaks)
-    fmt::print("test accuracy {:.4f}\n", accuracy(network, trainer.named_weights(), set.test));
+  Loader test(runtime.world(), {set.test.images, set.test.labels},
+              {.batch = 500, .shuffle = false});
+  const MetricMeans means = trainer.evaluate(test).get();
+  if (speaks) fmt::print("test accuracy {:.4f}\n", means.at("accuracy"));
 } catch (const std::exception& error) {
   static_cast<void>(std::fprintf(stderr, "train_cnn: %s\n", error.what()));
   return 1;

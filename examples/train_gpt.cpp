@@ -1,6 +1,5 @@
 // Trains a GPT on any layout, and prints a sample. gpt.cpp has the model itself. Under
 // mpirun, the same program trains across processes and machines.
-#include <chrono>
 #include <cmath>
 #include <cstdio>
 #include <numbers>
@@ -12,10 +11,10 @@
 #include "corpus.hpp"
 #include "flags.hpp"
 #include "gpt_settings.hpp"
+#include "progress.hpp"
 
 using namespace troupe;
 using namespace example;
-using Clock = std::chrono::steady_clock;
 
 namespace {
 
@@ -43,10 +42,16 @@ DataParallel make_trainer(const Runtime& runtime, const GptSettings& settings) {
   DataParallelOptions options =
       gpt_training(worker.backend() == Backend::cuda ? DType::bf16 : DType::f32);
   options.stages = settings.stages;
-  options.stage_layers = gpt_stage_layers(settings.shape, settings.stages);
+  const int chunks = settings.schedule == "interleaved" ? 2 : 1;
+  options.stage_layers = gpt_stage_layers(settings.shape, settings.stages * chunks);
   options.tensor_workers = settings.tensor_workers;
   options.distribute = gpt_splits(settings.shape);
   if (settings.micro_batches != 0) options.micro_batches = settings.micro_batches;
+  if (settings.schedule == "gpipe") options.schedule = PipelineSchedule::gpipe;
+  if (settings.schedule == "zero-bubble") options.schedule = PipelineSchedule::zero_bubble;
+  if (chunks > 1)
+    options.schedule = interleaved_schedule(
+        settings.stages, options.micro_batches.value_or(4 * settings.stages), chunks);
   options.shard_optimizer = settings.shard_optimizer;
   options.shard_weights = settings.shard_weights;
   // Sharded weights are gathered a bucket at a time, and a small model would be all one bucket.
@@ -66,21 +71,18 @@ void train(DataParallel& trainer, Loader& loader, const GptSettings& settings, b
       settings.stop_after > 0 ? std::min(settings.stop_after, settings.steps) : settings.steps;
   // Reading the loss is the only wait, so it is not done at each step.
   const std::int64_t stretch = std::clamp<std::int64_t>(settings.steps / 10, 1, 100);
-  for (std::int64_t step = earlier.steps + earlier.skipped_steps; step < last;) {
-    const std::int64_t first_row = loader.position();
-    const Clock::time_point start = Clock::now();
+  const std::int64_t first = earlier.steps + earlier.skipped_steps, first_row = loader.position();
+  Progress progress("tokens", 0, (last - first) * settings.batch * settings.context);
+  for (std::int64_t step = first; step < last;) {
     do {
       trainer.step(loader.next(), rate_at(step++, settings));
       if (step % 1000 == 0 && step < last) save();
     } while (step % stretch != 0 && step < last);
 
     const double loss = trainer.take_loss().get();
-    const std::chrono::duration<double> elapsed = Clock::now() - start;
-    const auto tokens = static_cast<double>((loader.position() - first_row) * settings.context);
     if (!speaks) continue;
-    fmt::print("step {}/{}  loss {:.4f}  {:.0f} tokens/s\n", step, settings.steps, loss,
-               tokens / elapsed.count());
-    static_cast<void>(std::fflush(stdout));
+    progress.print(fmt::format("step {}/{}  loss {:.4f}", step, settings.steps, loss),
+                   (loader.position() - first_row) * settings.context);
   }
   save();
 }

@@ -1,6 +1,5 @@
 // Trains a 784-512-512-10 network on Fashion-MNIST, data-parallel.
 // Under mpirun, the same program trains across processes and machines.
-#include <chrono>
 #include <cstdio>
 #include <limits>
 #include <sstream>
@@ -12,9 +11,9 @@
 #include "dataset.hpp"
 #include "flags.hpp"
 #include "mlp.hpp"
+#include "progress.hpp"
 
 using namespace troupe;
-using Clock = std::chrono::steady_clock;
 
 namespace {
 
@@ -41,22 +40,19 @@ void train_epoch(DataParallel& trainer, Loader& loader, const Settings& settings
     return (static_cast<double>(loader.position()) / static_cast<double>(loader.size())) -
            static_cast<double>(epoch);
   };
+  example::Progress progress("samples", loader.position(), settings.epochs * loader.size());
   // Reading the loss is the only wait, so it is done just a few times.
   for (int third = 1; done() < 1; ++third) {
-    const std::int64_t first = loader.position();
-    const Clock::time_point start = Clock::now();
     do {
       const double rate = 0.05 * (1 - ((static_cast<double>(epoch) + done()) / settings.epochs));
       trainer.step(loader.next(), rate);
     } while (done() < third / 3.0 && done() < 1);
 
     const double loss = trainer.take_loss().get();
-    const std::chrono::duration<double> elapsed = Clock::now() - start;
     if (!speaks) continue;
-    fmt::print("epoch {}/{} {:3.0f}%  loss {:.4f}  {:.0f} samples/s\n", epoch + 1, settings.epochs,
-               100 * done(), loss,
-               static_cast<double>(loader.position() - first) / elapsed.count());
-    static_cast<void>(std::fflush(stdout));
+    progress.print(fmt::format("epoch {}/{} {:3.0f}%  loss {:.4f}", epoch + 1, settings.epochs,
+                               100 * done(), loss),
+                   loader.position());
   }
 }
 

@@ -33,6 +33,8 @@ train() {
 
 job 2 "$build/examples/train_gpt" --backend "$backend" --shard-weights --steps 2 --batch 3 --context 16 |
   grep -a '^validation loss [0-9]'
+job 2 "$build/examples/train_gpt" --backend "$backend" --workers 1 --stages 2 --schedule interleaved \
+  --steps 4 --batch 3 --context 16 | grep -a '^validation loss [0-9]'
 if [[ $backend == cuda ]]; then
   train 2 2 10 0.885
   train 4 1 10 0.885
