@@ -13,6 +13,7 @@ using namespace troupe;
 using bench::Family;
 
 constexpr int steps_in_a_mean = 10;
+constexpr example::GptShape llama1b{16, 32, 2048, 128'256, 2048};
 
 struct Workload : bench::Model {
   std::int64_t batch;
@@ -36,6 +37,10 @@ std::vector<Parameter> parameters_for(const Worker& worker, const Workload& work
     mul(cast(scrambled(worker, first, initial.count()), DType::f32), 0x1p-68,
         into(reshape(initial, {-1})));
     first += initial.count();
+  }
+  for (auto& [name, initial] : all) {
+    if (workload.lora_rank != 0 && name.find("lora") == std::string::npos)
+      initial = cast(initial, DType::bf16);
   }
   return all;
 }
@@ -102,6 +107,10 @@ class Run {
     if (workload.family == Family::gpt2)
       return {runtime_.world(), parameters, example::gpt_layers(workload.shape), options};
     if (workload.family < Family::vit) options.groups[0].names = {"*ln_*"};
+    if (workload.lora_rank != 0)
+      options.groups = {{.names = {"*lora*"}}, {.names = {"*"}, .frozen = true}};
+    if (workload.name.ends_with("muon"))
+      options.groups.push_back({.names = {"h.*"}, .optimizer = Muon{}});
     return {runtime_.world(), parameters,
             [workload](const Weights& weights, const Tensors& shard) {
               return losses_of(workload, weights, shard);
@@ -156,8 +165,9 @@ int main(int argc, char** argv) {
                    true},
           Workload{{"vit", Family::vit, {12, 12, 768, 1000, 197}, 12, 64, 3072}, 128, 20, 5},
           Workload{{"bert", Family::bert, {12, 12, 768, 30'522, 384}, 12, 64, 3072}, 64, 20, 5},
-          Workload{
-              {"llama1b", Family::llama, {16, 32, 2048, 128'256, 2048}, 8, 64, 8192}, 4, 10, 2},
+          Workload{{"llama1b", Family::llama, llama1b, 8, 64, 8192}, 4, 10, 2},
+          Workload{{"llama1b muon", Family::llama, llama1b, 8, 64, 8192}, 4, 10, 2},
+          Workload{{"llama1b lora", Family::llama, llama1b, 8, 64, 8192, 16}, 4, 10, 2},
           Workload{
               {"qwen06b", Family::qwen, {28, 16, 1024, 151'936, 4096}, 8, 128, 3072}, 2, 10, 2}}) {
       if (!names.empty() && std::ranges::count(names, workload.name) == 0) continue;

@@ -2,6 +2,7 @@
 // With several, or their stand-ins, it runs as replicas, and on four, a Llama with sharded weights
 // does too.
 #include <cstdlib>
+#include <deque>
 
 #include <fmt/core.h>
 
@@ -24,10 +25,11 @@ Tensor tokens_for(const Worker& worker, const GptShape& shape, std::int64_t rows
 }
 
 DataParallel make_trainer(const Group& group, const GptShape& shape,
-                          const std::function<void(DataParallelOptions&)>& adjust = {}) {
+                          const std::function<void(DataParallelOptions&)>& adjust = {},
+                          int chunks = 1) {
   DataParallelOptions options = example::gpt_training(DType::bf16);
   if (adjust) adjust(options);
-  options.stage_layers = example::gpt_stage_layers(shape, options.stages);
+  options.stage_layers = example::gpt_stage_layers(shape, options.stages * chunks);
   return {group, example::gpt_parameters(group.workers()[0], shape, 1), example::gpt_layers(shape),
           options};
 }
@@ -199,6 +201,33 @@ void measure_large_stages(const Runtime& runtime, const std::string& workload) {
                  /*rounds=*/7, steps, "us a step");
 }
 
+void measure_schedules(const Runtime& runtime, const std::string& workload) {
+  constexpr int micro_batches = 8, steps = 2;
+  const GptShape shape = example::gpt2_shape;
+  const Batch batch{{tokens_for(runtime.worker(0), shape, std::int64_t{2} * micro_batches)}};
+  std::deque<DataParallel> trainers;
+  std::vector<bench::Peer> peers;
+  double wanted = 0;
+  const auto add = [&](const char* name, const Schedule& schedule, int chunks) {
+    const auto adjust = [&](DataParallelOptions& options) {
+      options.stages = stages;
+      options.schedule = schedule;
+    };
+    DataParallel& trainer =
+        trainers.emplace_back(make_trainer(runtime.world(), shape, adjust, chunks));
+    const double loss = third_loss(trainer, batch);
+    if (peers.empty()) wanted = loss;
+    require_same_loss(loss, wanted, name);
+    peers.push_back(
+        {name, repeated(runtime, steps, [&trainer, &batch] { trainer.step(batch, rate); })});
+  };
+  add("1F1B", one_forward_one_backward_schedule(stages, micro_batches), 1);
+  add("interleaved", interleaved_schedule(stages, micro_batches), 2);
+  add("zero bubble", zero_bubble_schedule(stages, micro_batches), 1);
+  peers.push_back({"the best new one", bench::fastest({peers[1], peers[2]}).run});
+  bench::compare(workload, peers, /*rounds=*/7, steps, "us a step");
+}
+
 void measure_small_stages(const Runtime& runtime, const std::string& workload) {
   constexpr int steps = 10;
   const GptShape shape = example::tiny_shape;
@@ -258,5 +287,6 @@ int main() {
     measure_memory(runtime);
     measure_small_stages(runtime, "tiny in 4 stages, on shares of one GPU");
     measure_large_stages(runtime, "gpt2 in 4 stages, on shares of one GPU");
+    measure_schedules(runtime, "gpt2's schedules");
   });
 }

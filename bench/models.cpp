@@ -24,6 +24,9 @@ class ParameterList {
   void add_linear(const std::string& name, std::int64_t outputs, std::int64_t inputs) {
     add(name + ".weight", {outputs, inputs});
     if (is_encoder(model_)) add(name + ".bias", {outputs});
+    if (model_.lora_rank == 0) return;
+    adapters.push_back({name + ".lora_a", worker_.zeros({model_.lora_rank, inputs})});
+    adapters.push_back({name + ".lora_b", worker_.zeros({outputs, model_.lora_rank})});
   }
   void add_norm(const std::string& name, std::int64_t size) {
     add(name + ".weight", {size}, 1);
@@ -51,7 +54,7 @@ class ParameterList {
     add_linear(at + "down", width, model_.hidden);
   }
 
-  std::vector<Parameter> all;
+  std::vector<Parameter> all, adapters;
 
  private:
   const Model& model_;
@@ -63,8 +66,10 @@ class Forward {
   Forward(const Model& model, const Weights& weights) : model_(model), weights_(weights) {}
 
   Tensor dense(const std::string& name, const Tensor& x) const {
-    return linear(x, weights_[name + ".weight"],
-                  is_encoder(model_) ? weights_[name + ".bias"] : Tensor());
+    Tensor y = linear(x, weights_[name + ".weight"],
+                      is_encoder(model_) ? weights_[name + ".bias"] : Tensor());
+    if (model_.lora_rank == 0) return y;
+    return y + linear(linear(x, weights_[name + ".lora_a"]), weights_[name + ".lora_b"]);
   }
   Tensor normalised(const std::string& name, const Tensor& x) const {
     const Tensor& gain = weights_[name + ".weight"];
@@ -134,6 +139,7 @@ std::vector<Parameter> parameters_of(const Model& model, const Worker& worker) {
   list.add_norm("ln_f", width);
   if (model.family != Family::llama && model.family != Family::qwen)
     list.add_linear("head", model.family == Family::bert ? bert_classes : vocabulary, width);
+  list.all.insert(list.all.end(), list.adapters.begin(), list.adapters.end());
   return list.all;
 }
 
@@ -173,8 +179,9 @@ Tensor losses_of(const Model& model, const Weights& weights, const Tensors& batc
         .loss;
   }
   const Tensor& head = weights[model.family == Family::fused_llama ? "head.weight" : "embedding"];
-  return cross_entropy(linear(forward.blocks(embedded), head), slice(tokens, 1, 1, length + 1))
-      .loss;
+  const Tensor x = forward.blocks(embedded), labels = slice(tokens, 1, 1, length + 1);
+  return model.lora_rank != 0 ? linear_cross_entropy(x, head, labels)
+                              : cross_entropy(linear(x, head), labels).loss;
 }
 
 }  // namespace bench

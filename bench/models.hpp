@@ -25,6 +25,8 @@ struct Model {
   /// A ViT's vocabulary is its classes, and its positions count the class token.
   example::GptShape shape;
   std::int64_t key_heads = 0, head_size = 0, hidden = 0;
+  /// Unless it is 0, each product of a block has an adapter, whose names have "lora" in them.
+  std::int64_t lora_rank = 0;
 };
 
 /// Gains are 1 and biases 0. The matrices are left to the caller.

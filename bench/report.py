@@ -21,6 +21,7 @@ ON_GPU = [
     "small_ops",
     "train",
     "gpt",
+    "fine_tuning",
     "resnet",
     "importing",
     "spelled",

@@ -27,6 +27,9 @@ RECORDED_MODELS = {
     **LARGE_MODELS,
     **{f"{name} memory": 1 for name in LARGE_MODELS},
     **{f"{name} first step": 0.2 for name in LARGE_MODELS},
+    "llama1b muon": 0.95,
+    "llama1b lora": 0.9,
+    "llama1b lora memory": 0.7,
     "tiny": 0.6,
     "llama": 1,
     "resnet50": 0.95,
@@ -107,6 +110,11 @@ def targets(results: Results) -> Iterator[Target]:
         yield between(workload, "troupe recorded", "torch compiled graph", at_most=share)
     for workload, eager_share in (("gpt2", 0.75), ("tiny", 0.12), ("llama", None)):
         yield between(workload, "troupe", "torch", at_most=eager_share)
+
+    yield between("a frozen bf16 weight", "kept", "limit", at_most=1)
+    yield between("large loss memory", "in pieces", "limit", at_most=1)
+    yield between("large loss", "in pieces", "all logits", at_most=1.05)
+    yield between("gpt2's schedules", "the best new one", "1F1B", at_most=0.9)
 
     imported, module = "troupe imported", "torch compiled module"
     for workload in ("llama1b", "bert", "resnet50"):

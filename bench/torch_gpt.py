@@ -39,16 +39,17 @@ class Run:
         self.batches = batches_for(case, model.vocabulary)
         self.batch = self.batches[0].clone()
         self.rate, self.total = torch.zeros([], device="cuda"), torch.zeros([], device="cuda")
+        # Muon takes every matrix but the first, which is the embedding.
+        has_muon = case["case"].endswith("muon")
+        vectors, matrices = ([w for w in self.parameters if w.dim() == rank] for rank in (1, 2))
         groups = [
-            {
-                "params": [each for each in self.parameters if each.dim() == rank],
-                "weight_decay": decay,
-            }
-            for rank, decay in ((1, 0), (2, 0.1))
+            {"params": vectors, "weight_decay": 0},
+            {"params": matrices[:1] if has_muon else matrices, "weight_decay": 0.1},
         ]
-        self.optimiser = torch.optim.AdamW(
-            groups, self.rate, (0.9, 0.95), fused=True, capturable=True
-        )
+        adam = torch.optim.AdamW(groups, self.rate, (0.9, 0.95), fused=True, capturable=True)
+        self.updates: list[Work] = [adam.step]
+        if has_muon:
+            self.updates.append(torch.compile(torch.optim.Muon(matrices[1:], self.rate).step))
         self.loss = model.compiled_loss() if compiled else model.loss
         self.work: Work = self.step
         self.steps = 0
@@ -57,8 +58,10 @@ class Run:
         loss = self.loss(self.batch)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.parameters, 1)
-        self.optimiser.step()
-        self.optimiser.zero_grad()
+        for update in self.updates:
+            update()
+        for each in self.parameters:
+            each.grad = None
         self.total += loss.detach()
 
     def capture(self) -> None:

@@ -191,21 +191,44 @@ class Decoder(Stack):
         return self.seen(F.embedding(tokens[:, :-1], self.tokens))[0]
 
     def block(self, x: torch.Tensor, weights: Tensors) -> torch.Tensor:
-        *qkv, out, gate, up, down = self.seen(*weights[:7])
-        first_norm, second_norm, *head_norms = self.seen(*weights[7:])
+        first_norm, second_norm, *head_norms = self.seen(*(w for w in weights if w.dim() == 1))
         normalised = F.rms_norm(x, [self.width], first_norm, 1e-5)
-        q, k, v = (self.by_head(F.linear(normalised, each)) for each in qkv)
+        q, k, v = (self.by_head(self.dense(normalised, weights, i)) for i in range(3))
         if head_norms:
             q = F.rms_norm(q, [self.head_size], head_norms[0].to(q.dtype), 1e-5)
             k = F.rms_norm(k, [self.head_size], head_norms[1].to(k.dtype), 1e-5)
-        x = x + F.linear(self.attend(self.turned(q), self.turned(k), v), out)
+        x = x + self.dense(self.attend(self.turned(q), self.turned(k), v), weights, 3)
         normalised = F.rms_norm(x, [self.width], second_norm, 1e-5)
-        return x + F.linear(F.silu(F.linear(normalised, gate)) * F.linear(normalised, up), down)
+        gate, up = (self.dense(normalised, weights, i) for i in (4, 5))
+        return x + self.dense(F.silu(gate) * up, weights, 6)
+
+    def dense(self, x: torch.Tensor, weights: Tensors, number: int) -> torch.Tensor:
+        """The products go by number: q, k, v, out, gate, up and down."""
+        return F.linear(x, self.seen(weights[number])[0])
 
     def head(self, x: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         gain, table = self.seen(*self.last)
         logits = F.linear(F.rms_norm(x, [self.width], gain, 1e-5), table)
         return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none")
+
+
+class AdaptedDecoder(Decoder):
+    """Its own weights are frozen in bf16, and each product of a block has an adapter."""
+
+    RANK = 16
+
+    def __init__(self, case: Case, autocast: bool) -> None:
+        super().__init__(case, autocast)
+        for each in self.parameters:
+            each.requires_grad_(False).data = each.bfloat16()
+        self.parameters = []
+        for weights in self.blocks:
+            for outputs, inputs in [each.shape for each in weights[:7]]:
+                weights += [self.matrix(self.RANK, inputs), self.matrix(outputs, self.RANK)]
+
+    def dense(self, x: torch.Tensor, weights: Tensors, number: int) -> torch.Tensor:
+        a, b = self.seen(*weights[-14:][2 * number : 2 * number + 2])
+        return F.linear(x, weights[number]) + F.linear(F.linear(x, a), b)
 
 
 class Encoder(Stack):
@@ -266,5 +289,7 @@ MODELS: dict[str, type[Model]] = {
     "vit": Encoder,
     "bert": Encoder,
     "llama1b": Decoder,
+    "llama1b muon": Decoder,
+    "llama1b lora": AdaptedDecoder,
     "qwen06b": Decoder,
 }
