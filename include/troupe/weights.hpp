@@ -34,7 +34,8 @@ class Weights {
   std::string prefix_;
 };
 
-/// A further number to follow, such as an accuracy. Its mean is taken as that of the losses is.
+/// A further number to follow, such as an accuracy: the sum of `values` over all shards, divided by
+/// that of `count`, or by their number.
 struct Metric {
   /// One for each item, of any type.
   Metric(Tensor values) : values(std::move(values)) {}

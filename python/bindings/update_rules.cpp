@@ -70,7 +70,12 @@ void bind_update_rules(nb::module_& module) {
                            "What a rule is given. The tensors are f32, and read-only.")
       .def_ro("weights", &UpdateInputs::weights, copied)
       .def_ro("gradient", &UpdateInputs::gradient, copied)
-      .def_ro("state", &UpdateInputs::state, copied)
+      // Assigning to an element of a list would be lost.
+      .def_prop_ro(
+          "state",
+          [](const UpdateInputs& self) {
+            return nb::typed<nb::tuple, Tensor, nb::ellipsis>(nb::tuple(nb::cast(self.state)));
+          })
       .def_ro("rate", &UpdateInputs::rate, copied)
       .def_prop_ro(
           "weight_decay",

@@ -68,6 +68,8 @@ void gather_weights(const Group& group, const Tensors& tensors, const Tensors& o
 }
 
 Tensor zero_unless(const Tensor& fails, const char* why) {
+  if (fails.is_on_group())
+    return map_parts(fails, [why](const Tensor& part) { return zero_unless(part, why); });
   const Call call(why, {&fails});
   const Tensor zero = call.make({1, 1}, DType::i64);
   call.run(op::GatherRows{},

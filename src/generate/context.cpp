@@ -7,6 +7,7 @@
 
 #include <troupe/troupe.hpp>
 
+#include "api/internal.hpp"
 #include "core/scope_exit.hpp"
 
 namespace troupe {
@@ -35,8 +36,15 @@ class WholeSequences final : public ContextState {
 
 class PackedRows final : public ContextState {
  public:
-  PackedRows(const Tensor& lengths, std::int64_t length)
-      : lengths_(cast(lengths, DType::i32)), length_(length) {}
+  PackedRows(const Tensor& lengths, std::int64_t length) : length_(length) {
+    const Tensor wide = cast(lengths, DType::i64),
+                 is_wrong = logical_or(any(wide < 0), any(sum(wide, 1) != length));
+    lengths_ = cast(wide + zero_unless(is_wrong,
+                                       "TokenContext: the lengths of a row's samples and of its "
+                                       "padding add up to the row's, and none is "
+                                       "negative. In a batch, they come last. The check for that"),
+                    DType::i32);
+  }
 
   Tensor positions() const override {
     const Tensor places = lengths_.group().arange(0, length_, 1, DType::i32),

@@ -194,7 +194,7 @@ struct LanguageModel::State {
                 Generator{model.lora.value_or(LoraOptions()).seed})](const Llama::Weight& weight) {
       const auto& [name, shape, split, is_adapter] = weight;
       if (!is_adapter) return file.read(name, group, split);
-      if (name.ends_with(Llama::adapter_b)) return group.zeros(shape, DType::f32, split);
+      if (!name.ends_with(Llama::adapter_a)) return group.zeros(shape, DType::f32, split);
       const double bound = 1 / std::sqrt(shape[1]);
       return group.random(shape, Uniform{-bound, bound}, DType::f32, generator.get(), split);
     };
@@ -203,6 +203,7 @@ struct LanguageModel::State {
   /// The weights of the same model with no adapters.
   NamedTensors merged(const Weights& weights) const {
     NamedTensors all = weights.all();
+    all.erase(model.alpha_mark());
     for (const Llama::Weight& weight : model.weights(1)) {
       if (!weight.name.ends_with(Llama::adapter_a)) continue;
       const std::string product = weight.name.substr(0, weight.name.rfind(Llama::adapter_a));
@@ -356,7 +357,8 @@ void LanguageModel::save_adapters(const std::string& folder, const Weights& weig
   state_->check_weights(weights);
   NamedTensors adapters;
   for (const Llama::Weight& weight : state_->model.weights(1)) {
-    if (weight.is_adapter) adapters["base_model.model." + weight.name] = weights[weight.name];
+    if (weight.is_adapter && weight.shape.count() != 0)
+      adapters["base_model.model." + weight.name] = weights[weight.name];
   }
   const detail::Json config{{"peft_type", "LORA"},
                             {"task_type", "CAUSAL_LM"},

@@ -6,6 +6,8 @@
 #include <numbers>
 #include <numeric>
 
+#include <fmt/core.h>
+
 #include <troupe/troupe.hpp>
 
 namespace troupe::detail {
@@ -77,8 +79,13 @@ std::vector<Llama::Weight> Llama::weights(int workers) const {
     dense("mlp.down_proj", {width, hidden}, Split(1, hidden_unit), mlp_bias);
   }
   all.push_back({last_norm, {width}, std::nullopt});
+  if (lora) all.push_back({alpha_mark(), {0}, std::nullopt, true});
   if (!is_tied) all.push_back({output_weight(), {vocabulary, width}, of_table});
   return all;
+}
+
+std::string Llama::alpha_mark() const {
+  return fmt::format("model.norm.lora_alpha={}", lora ? lora->alpha : 0);
 }
 
 bool Llama::has_adapter(std::string_view product) const {

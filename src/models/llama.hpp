@@ -35,6 +35,8 @@ struct Llama {
   Weights as_trained(const Weights& given) const;
   /// Of a product, by any name that ends with its own.
   bool has_adapter(std::string_view product) const;
+  /// The name of an empty weight. So weights or a checkpoint of another alpha do not fit.
+  std::string alpha_mark() const;
   double adapter_scale() const { return lora ? lora->alpha / static_cast<double>(lora->rank) : 0; }
   /// Undefined if they are not scaled.
   Tensor frequencies(const Group& group) const;

@@ -5,11 +5,34 @@
 
 #include <troupe/troupe.hpp>
 
+#include "api/internal.hpp"
+
 namespace troupe::detail {
 namespace {
 
 TokenContext context_of(const Tensors& flowing) {
   return flowing.size() > 2 ? TokenContext(flowing[0], flowing[2]) : TokenContext(flowing[0]);
+}
+
+Tensor checked_labels(const Tensor& tokens, const Tensor& given) {
+  if (is_floating(given.dtype())) refuse_for_model("the labels are floats, but must be integers");
+  const Tensor labels = cast(given, DType::i64);
+  const Tensor is_mask = logical_and(all(logical_or(labels == 0, labels == 1)),
+                                     any(labels != cast(tokens, DType::i64)));
+  return labels + zero_unless(is_mask,
+                              "LanguageModel: the labels are all 0 or 1, as an attention mask is; "
+                              "give a mask the type bool. The check for that");
+}
+
+Tensor without_padding(const Tensor& labels, const Tensor& mask) {
+  const std::int64_t length = mask.size(1);
+  const Tensor has_gap =
+      any(logical_and(logical_not(slice(mask, 1, 0, length - 1)), slice(mask, 1, 1, length)));
+  return where(mask, cast(labels, DType::i64), Llama::ignored_label) +
+         zero_unless(has_gap,
+                     "LanguageModel: the mask has padding before a token; put padding last, and to "
+                     "leave a token out of the loss, "
+                     "give it the label -100. The check for that");
 }
 
 // The tokens that predict one, the label after each, and any lengths.
@@ -25,8 +48,8 @@ Tensors inputs_and_labels(const Llama& model, const Tensors& shard) {
         "a batch is tokens of [rows, 2 or more], perhaps labels of the same shape, and perhaps a "
         "Loader's boolean mask and lengths; it needs no attention mask if padding comes last, with "
         "labels of -100");
-  Tensor labels = *(mask - 1);
-  if (mask != shard.end()) labels = where(*mask, cast(labels, DType::i64), Llama::ignored_label);
+  Tensor labels = mask - shard.begin() == 2 ? checked_labels(tokens, shard[1]) : tokens;
+  if (mask != shard.end()) labels = without_padding(labels, *mask);
   const std::int64_t length = tokens.size(1);
   Tensors flowing{slice(tokens, 1, 0, length - 1), slice(labels, 1, 1, length)};
   if (others != shard.end()) {
@@ -70,7 +93,7 @@ std::vector<DataParallel::Layer> layers_of(const std::shared_ptr<const Llama>& m
                    }});
   }
   all.push_back(
-      {{Llama::last_norm, model->output_weight()}, [model](const Weights& w, const Tensors& in) {
+      {{"model.norm.*", model->output_weight()}, [model](const Weights& w, const Tensors& in) {
          return Tensors{model->losses(model->as_trained(w), in[0], in[1])};
        }});
   return all;

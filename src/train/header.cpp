@@ -11,21 +11,16 @@
 namespace troupe::detail {
 namespace {
 
-bool may_be_one_for_each_item(const Tensor& values, const RowCounts& inputs) {
-  const std::int64_t count = values.count();
-  return values.rank() != 0 && std::ranges::any_of(inputs, [&](std::int64_t own) {
-           if (own == 0 || count == 0) return count == 0;
-           // Packed sequences have one start more than there are of them, and pairs have one loss
-           // each.
-           const bool is_one_fewer = count == own - 1 && (count > 1 || own != inputs[0]);
-           return count % own == 0 || is_one_fewer || (count > 1 && own % count == 0);
-         });
-}
-
 void require_one_for_each_item(const Pullback& pass, const RowCounts& inputs) {
   const Tensor& losses = pass.outputs[0];
   const std::int64_t count = losses.count(), rows = inputs[0];
-  const bool fits = may_be_one_for_each_item(losses, inputs);
+  const bool fits = losses.rank() != 0 && std::ranges::any_of(inputs, [&](std::int64_t own) {
+                      if (own == 0 || count == 0) return count == 0;
+                      // Packed sequences have one start more than there are of them, and pairs have
+                      // one loss each.
+                      const bool is_one_fewer = count == own - 1 && (count > 1 || own != rows);
+                      return count % own == 0 || is_one_fewer || (count > 1 && own % count == 0);
+                    });
   const bool has_lost_rows = fits && rows > 1 && std::ranges::count(losses.shape(), rows) == 0 &&
                              pass.is_reduced_over(rows);
   require_of(
@@ -63,14 +58,30 @@ RowCounts row_counts(const Tensors& shard) {
   return rows;
 }
 
-Tally tally_of_metric(MetricNames& names, const std::string& name, const Metric& metric,
-                      const RowCounts& rows) {
-  require_of(trainer_name, metric.values.defined(), "the metric {} has no tensor", name);
-  require_of(trainer_name, metric.count || may_be_one_for_each_item(metric.values, rows),
-             "for {} rows, the metric {} has the shape {}, so its mean over all shards is unknown; "
-             "give a value for each item, or else a Metric with their sum and their count",
-             rows[0], name, to_string(metric.values.shape()));
-  return {names.tally_of(name), metric.values, metric.count.value_or(metric.values.count())};
+Tally tally_of_metric(const ModelWatch& watch, MetricNames& names, const std::string& name,
+                      const Metric& metric, const RowCounts& rows) {
+  const Tensor& values = metric.values;
+  require_of(trainer_name, values.defined(), "the metric {} has no tensor", name);
+  const auto has_items_of = [&](std::int64_t own) {
+    return own != 0 && (values.size(0) % own == 0 || (own != rows[0] && values.size(0) == own - 1));
+  };
+  require_of(
+      trainer_name, values.rank() != 0 && std::ranges::any_of(rows, has_items_of),
+      "for {} rows, the metric {} has the shape {}, so its mean over all shards is unknown; give "
+      "a value for each item, and not their mean or sum, or broadcast one number to the rows",
+      rows[0], name, to_string(values.shape()));
+  std::optional<Value> count = metric.count;
+  for (const auto& [loss, ignored, is_mean, count_of_loss] : watch.uneven_losses) {
+    if (!count && !is_mean && loss.count() == values.count() && is_same_memory(loss, values))
+      count = count_of_loss();
+  }
+  for (const auto& [loss, ignored, is_mean, count_of_loss] : watch.uneven_losses) {
+    require_of(trainer_name, count || !ignored || loss.count() != values.count(),
+               "the metric {} has a value for each label, but some are ignored; give a Metric that "
+               "has 0 there, and a count such as sum(labels != {})",
+               name, ignored.value_or(0));
+  }
+  return {names.tally_of(name), values, count.value_or(values.count())};
 }
 
 std::vector<Tally> tallies_of(const ModelWatch& watch, const Pullback& pass, const Losses& outcome,
@@ -85,7 +96,7 @@ std::vector<Tally> tallies_of(const ModelWatch& watch, const Pullback& pass, con
   if (!count) require_one_for_each_item(pass, rows);
   std::vector<Tally> tallies{{0, losses, count.value_or(losses.count())}};
   for (const auto& [name, metric] : outcome.metrics)
-    tallies.push_back(tally_of_metric(names, name, metric, rows));
+    tallies.push_back(tally_of_metric(watch, names, name, metric, rows));
   names.note_call();
   return tallies;
 }

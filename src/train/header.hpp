@@ -24,8 +24,8 @@ struct Tally {
 std::optional<Value> count_of_uneven(const ModelWatch& watch, const Tensor& losses);
 /// These throw if values have no count, unless they may be one for each item of these rows. A mean
 /// or a sum would make the result depend on how the batch is shared out.
-Tally tally_of_metric(MetricNames& names, const std::string& name, const Metric& metric,
-                      const RowCounts& rows);
+Tally tally_of_metric(const ModelWatch& watch, MetricNames& names, const std::string& name,
+                      const Metric& metric, const RowCounts& rows);
 /// That of the pass's losses, and then those of the metrics.
 std::vector<Tally> tallies_of(const ModelWatch& watch, const Pullback& pass, const Losses& outcome,
                               const RowCounts& rows, MetricNames& names);

@@ -87,7 +87,8 @@ void Trainer::set_count(std::size_t member, const Value& items) {
 }
 
 void Trainer::add_metric(std::size_t member, const std::string& name, const Metric& metric) {
-  const auto [number, values, count] = tally_of_metric(metrics, name, metric, by_hand_.rows);
+  const auto [number, values, count] =
+      tally_of_metric(watch_, metrics, name, metric, by_hand_.rows);
   put_sum(grid.at(member, 0).gradient, number, values);
   put_count(grid.at(member, 0).gradient, number, count);
 }

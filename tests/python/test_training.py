@@ -295,6 +295,12 @@ def test_a_schedule_a_rule_and_metrics_can_be_written_in_python(runtime, worker)
     with pytest.raises(t.Error, match="backward pass of micro-batch 0 on stage 1 is missing"):
         t.draw_schedule([passes, passes[:-1]])
 
+    def assigns(given):
+        given.state[0] = given.gradient
+
+    with pytest.raises(TypeError, match="item assignment"):
+        t.Optimizer({"a": worker.zeros(1)}, optimizer=t.UpdateRule("Lost", ["sum"], assigns))
+
     class Owner:
         def update(self, given):
             return given.weights - given.rate * t.sign(given.gradient)

@@ -177,6 +177,25 @@ TEST_P(FineTuning, AdaptersLearnTheSameFromPackedRowsOnAnyLayoutAndMerge) {
   EXPECT_FALSE(matches(base(base.weights(worker()), tokens), logits, {1e-3, 1e-4}));
   EXPECT_FAILS(file, model.save_adapters(folder / "merged", got), "a folder each");
   EXPECT_REJECTED(base.with_lora({.targets = {"query"}}), "no product query", "q_proj");
+  EXPECT_REJECTED(base.with_lora({.rank = 2, .alpha = 3}).save(folder / "other", got),
+                  "lora_alpha=3");
+}
+
+TEST_P(FineTuning, ABatchInAnotherFormIsAnError) {
+  const SmallLlama small;
+  DataParallel trainer(worker(), small.open().parameters(worker()), small.open().layers());
+  const auto row = [&](const std::vector<int>& values) {
+    return unsqueeze(vector_on<int>(worker(), values), 0);
+  };
+  const auto loss = [&](const Tensors& shard) {
+    return trainer.evaluate({shard}).get().at("loss");
+  };
+  const Tensor tokens = row({5, 6, 7, 0}), mask = row({1, 1, 1, 0}) != 0;
+  EXPECT_EQ(loss({tokens, mask}), loss({tokens, row({5, 6, 7, -100})}));
+  EXPECT_FAILS(bad_index, loss({tokens, row({1, 1, 1, 0})}), "attention mask");
+  EXPECT_FAILS(bad_index, loss({tokens, row({0, 1, 1, 1}) != 0}), "put padding last");
+  for (const Tensor& lengths : {tokens, row({3, 2}), row({-1, 5})})
+    EXPECT_FAILS(bad_index, loss({tokens, mask, lengths}), "add up to the row's");
 }
 
 }  // namespace

@@ -61,8 +61,25 @@ TEST_P(Measuring, AMetricWhoseMeanIsUnknownIsRefused) {
     trainer.step({{worker().zeros({3})}}, 0.1);
   };
   EXPECT_REJECTED(step_with("x", [](const Tensor& x) { return mean(x); }), "the metric x",
-                  "their sum and their count");
+                  "a value for each item");
+  EXPECT_REJECTED(step_with("x", [](const Tensor& x) { return Metric(mean(x), 3); }),
+                  "a value for each item");
   EXPECT_REJECTED(step_with("loss", std::identity()), "rename it");
+}
+
+TEST_P(Measuring, AMetricDoesNotCountIgnoredLabelsInSilence) {
+  const auto means = [&](const std::function<Tensor(const Tensor&)>& metric) {
+    DataParallel trainer(
+        worker(), {{"w", worker().zeros({2})}}, [&](const Weights& w, const Tensors& in) {
+          const Tensor losses =
+              cross_entropy(broadcast_to(w["w"], {3, 2}), in[0], {.ignore = -100}).loss;
+          return Losses(losses).with("x", metric(losses));
+        });
+    return trainer.evaluate({{vector_on<int>(worker(), {1, -100, 0})}}).get();
+  };
+  EXPECT_NEAR(means(std::identity()).at("x"), std::log(2), 1e-6);
+  EXPECT_REJECTED(means([](const Tensor& losses) { return losses > 0; }), "the metric x",
+                  "sum(labels != -100)");
 }
 
 TEST_P(Measuring, AnEvaluationHasNoDropoutUsesTheRunningStatisticsAndChangesNothing) {

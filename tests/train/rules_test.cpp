@@ -104,7 +104,7 @@ TEST_P(Rules, OneThatWouldGoWrongInSilenceIsRefused) {
   EXPECT_REJECTED(moved_by([](In in) { return random_(empty_like(in.weights), Normal{}); }),
                   "random");
   EXPECT_REJECTED(moved_by([](In in) { return in.weights * in.step.item<float>().get(); }),
-                  "cannot be recorded");
+                  "use `where`");
   EXPECT_REJECTED(moved_by([](In in) { return sum(in.weights); }), "for a", "f32[2, 3]");
   EXPECT_REJECTED(make(rule_with([](In in) { return Updated{in.weights}; })), "declares 1");
   EXPECT_REJECTED(make(UpdateRule{"Own", {"weights"}, [](In in) { return Updated{in.weights}; }}),
@@ -145,9 +145,9 @@ TEST_P(Rules, TheAverageStartsFromTheFirstStepAndIsSaved) {
   resumed.restore(trainer.state());
   EXPECT_THAT(floats(resumed.averaged_weights()["a"]), Each(-1.6875));
   EXPECT_THAT(stderr_of([&] { without.restore(trainer.state()); }),
-              HasSubstr("it kept an average"));
+              HasSubstr("average_decay of 0.75 and is"));
   EXPECT_THAT(stderr_of([&] { resumed.restore(without.state()); }),
-              HasSubstr("it kept no average"));
+              HasSubstr("was Sgd momentum=0 and is"));
   EXPECT_THAT(floats(resumed.averaged_weights()["a"]), Each(-3));
   EXPECT_REJECTED(without.averaged_weights(), "average_decay");
 }

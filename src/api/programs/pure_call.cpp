@@ -10,6 +10,10 @@
 namespace troupe::detail {
 namespace {
 
+constexpr const char* cannot_wait =
+    "an update rule cannot upload, or wait for a value; to choose by a tensor, such as its step, "
+    "use `where`";
+
 class PurityCheck final : public Observer {
  public:
   PurityCheck(const std::string& who, bool is_elementwise)
@@ -61,8 +65,8 @@ void call_pure(const std::string& who, bool is_elementwise, const std::function<
 Digest rehearse(const std::function<void()>& function) {
   Recorder* outer = thread_choices().recorder;
   const ScopeExit afterwards([outer] { thread_choices().recorder = outer; });
-  // NOLINTNEXTLINE(misc-const-correctness): the thread's ops change it.
   Recorder dropped(Recorder::Purpose::freezes);
+  dropped.refusal = cannot_wait;
   function();
   Words words;
   for (const Node& node : dropped.recording.nodes) words.add_work_of(node);
@@ -75,8 +79,8 @@ void send_all_or_nothing(Recordings& recordings, const std::function<void()>& fu
   Recorder& recorder = *thread_choices().recorder;
   const std::size_t earlier = recorder.recording.nodes.size();
   try {
-    recorder.must_hold = true;
-    const ScopeExit afterwards([&] { recorder.must_hold = false; });
+    recorder.refusal = cannot_wait;
+    const ScopeExit afterwards([&] { recorder.refusal = nullptr; });
     function();
   } catch (...) {
     recorder.recording.nodes.resize(earlier);

@@ -1,4 +1,4 @@
-// Calls of a user's function that leave nothing half done.
+// Calls of an update rule that leave nothing half done.
 #pragma once
 
 #include <functional>

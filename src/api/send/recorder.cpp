@@ -125,7 +125,9 @@ void Recorder::add_draw(const DrawSource& source, const Generator& taken) {
 void leave_recording(const char* name) {
   Recorder* recorder = thread_choices().recorder;
   if (recorder == nullptr) return;
-  if (recorder->holds() && !recorder->must_hold) return recorder->release();
+  if (recorder->refusal != nullptr)
+    throw Error(ErrorCode::invalid_argument, fmt::format("{}: {}", name, recorder->refusal));
+  if (recorder->holds()) return recorder->release();
   throw Error(ErrorCode::invalid_argument,
               fmt::format("{}: this cannot be recorded; do it before or after the program runs, or "
                           "copy to or from a pinned tensor",

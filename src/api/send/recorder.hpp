@@ -72,8 +72,8 @@ class Recorder {
   std::vector<std::function<void()>> when_sent;
   /// If set, `release` calls it before it sends them.
   std::function<void()> before_release;
-  /// While it is set, a call that cannot be recorded is an error even if the ops are held.
-  bool must_hold = false;
+  /// While it is set, a call that cannot be recorded is this error, even if the ops are held.
+  const char* refusal = nullptr;
 
  private:
   Purpose purpose_;

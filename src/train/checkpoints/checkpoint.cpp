@@ -29,7 +29,7 @@ NamedArrays outline_of(detail::CheckedFile& checked) {
   const auto nothing = std::make_shared<std::byte>();
   for (const std::string& name : file.names()) {
     const bool is_small = file.shape(name).count() <= 8 || name == "generators" ||
-                          name == "optimizer" || name.starts_with("rule.");
+                          name == "optimizer" || name == "rule" || name.starts_with("rule.");
     outline[name] =
         is_small ? checked.read(name) : HostArray(nothing, file.shape(name), file.dtype(name));
   }

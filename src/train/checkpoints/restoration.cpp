@@ -46,9 +46,9 @@ void require_as_many(std::size_t count, const char* kind, std::size_t wanted) {
              wanted);
 }
 
-// Empty for the optimiser's own.
-std::string saved_rule(const NamedArrays& state, const std::string& parameter) {
-  const auto found = state.find("rule." + parameter);
+// Empty if there is none.
+std::string saved_text(const NamedArrays& state, const std::string& name) {
+  const auto found = state.find(name);
   if (found == state.end()) return {};
   const std::span bytes = found->second.bytes();
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
@@ -86,9 +86,6 @@ Restoration::Restoration(const NamedArrays& state, std::span<const ModelPart> pa
   require_as_many(count_of(state, "buffers."), "buffers", buffers);
   require_of("restore", left_out_.empty() || left_out_.size() == frozen,
              "it lacks the frozen weights, so the same ones must be frozen here");
-  const bool had_average = count_of(state, "average.") != 0;
-  if (had_average != parts[0].index->settings.average_decay.has_value())
-    differences_.emplace_back(had_average ? "it kept an average" : "it kept no average");
 }
 
 // The first version of the format has no options.
@@ -101,14 +98,21 @@ void Restoration::compare_settings(const NamedArrays& state, const Settings& set
                                        to_string(settings.compute)));
   }
   const auto saved = state.find("optimizer");
-  if (saved == state.end()) return;
-  if (saved->second.shape() != Shape{std::ssize(numbers)})
-    return differences_.push_back("the optimiser was not " + settings.rules[0].name);
-  const std::span values =
-      saved_array(state, "optimizer", DType::f64, saved->second.shape()).values<double>();
-  for (std::size_t i = 0; i < numbers.size(); ++i)
-    compare(numbers[i].first, values[i], numbers[i].second);
-  saved_weight_decay_ = values[0];
+  if (saved != state.end() && saved->second.shape() == Shape{std::ssize(numbers)}) {
+    const std::span values =
+        saved_array(state, "optimizer", DType::f64, saved->second.shape()).values<double>();
+    for (std::size_t i = 0; i < numbers.size(); ++i)
+      compare(numbers[i].first, values[i], numbers[i].second);
+    saved_weight_decay_ = values[0];
+  }
+  // Before version 3 there was no average, and the moments show which of two rules it was.
+  std::string rule = saved_text(state, "rule");
+  if (rule.empty()) rule = count_of(state, "velocity.") != 0 ? "Sgd" : "AdamW";
+  const std::string wanted = state.contains("rule") || settings.average_decay
+                                 ? settings.description()
+                                 : settings.rules[0].name;
+  if (rule != wanted)
+    differences_.push_back(fmt::format("the optimiser was {} and is {}", rule, wanted));
 }
 
 void Restoration::take_parameter(const NamedArrays& state, const Settings& settings,
@@ -128,7 +132,7 @@ void Restoration::take_parameter(const NamedArrays& state, const Settings& setti
     compare("the rate_factor of " + entry.name, saved.rate_factor, now.rate_factor);
   }
 
-  const std::string rule = saved_rule(state, entry.name),
+  const std::string rule = saved_text(state, "rule." + entry.name),
                     wanted = now.rule == 0 ? "" : describe_rule(settings.rules[now.rule]);
   if (!saved.frozen && !now.frozen && rule != wanted) {
     const char* usual = "the optimiser's own";

@@ -67,6 +67,10 @@ class Downloads {
   std::exception_ptr failure_;
 };
 
+HostArray as_letters(const std::string& text) {
+  return {std::vector<std::uint8_t>(text.begin(), text.end()), {std::ssize(text)}};
+}
+
 Tensors in_this_process(const std::optional<Group>& everyone, std::span<const ModelPart> stage,
                         std::vector<FlatIndex::Entry> FlatIndex::* list, std::size_t number,
                         Tensors values) {
@@ -131,6 +135,7 @@ StateReader::StateReader(std::span<const ModelPart> parts, std::optional<Group> 
   std::vector<double> numbers;
   for (const auto& [name, value] : settings.numbers()) numbers.push_back(value);
   small["optimizer"] = {numbers, {std::ssize(numbers)}};
+  small["rule"] = as_letters(settings.description());
   small["compute_bits"] = {std::array{bits_of(settings.compute)}, {}};
   const std::vector<std::int64_t> tallies = tallies_.download<std::int64_t>().get();
   small["steps"] = {std::array{tallies[0]}, {}};
@@ -156,10 +161,8 @@ void StateReader::add_counts(std::span<const ModelPart> stage, std::int64_t step
                                       {3}};
     if (frozen) continue;
     small["steps." + entry.name] = {std::array{steps - missed[i]}, {}};
-    if (rule == 0) continue;
-    const std::string text = describe_rule(index.settings.rules[rule]);
-    small["rule." + entry.name] = {std::vector<std::uint8_t>(text.begin(), text.end()),
-                                   {std::ssize(text)}};
+    if (rule != 0)
+      small["rule." + entry.name] = as_letters(describe_rule(index.settings.rules[rule]));
   }
 }
 

@@ -17,7 +17,8 @@ class SequenceSource {
   SequenceSource(Loader::Source source, std::int64_t length)
       : length(length), source_(std::move(source)), first_(source_(0)) {
     require_of("Loader", !first_.empty() && first_[0].shape().rank() != 0,
-               "with a length, a sample's first array is a sequence, and not a scalar");
+               "with a length, a sample's first array is a sequence, and not a scalar; for ids "
+               "alone, give a list of one array");
   }
 
   std::vector<HostArray> operator()(std::int64_t sample) const {

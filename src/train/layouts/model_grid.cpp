@@ -1,7 +1,6 @@
 // Adjacent ranks make up a replica, so each part's group has every nth rank.
 #include "train/layouts/model_grid.hpp"
 
-#include <cmath>
 #include <numeric>
 
 #include <fmt/ranges.h>
@@ -82,8 +81,7 @@ void require_same_model(const Group& group, const Settings& settings, const Stag
        {"their buffers' names, types, shapes or order",
         list_of(options.buffers, /*with_types=*/true)},
        {"the optimiser's options",
-        fmt::format("{} {}, average_decay {}", settings.rules[0].name,
-                    fmt::join(settings.numbers(), ", "), settings.average_decay.value_or(NAN))},
+        fmt::format("{}, {}", settings.description(), fmt::join(settings.numbers(), ", "))},
        {"the compute type", std::string(to_string(settings.compute))},
        {"their groups of parameters", groups},
        {"bucket_bytes", std::to_string(options.bucket_bytes)},

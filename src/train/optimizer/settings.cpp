@@ -163,6 +163,11 @@ std::vector<std::pair<std::string, double>> Settings::numbers() const {
   return all;
 }
 
+std::string Settings::description() const {
+  return describe_rule(rules[0]) +
+         (average_decay ? fmt::format(" with an average_decay of {}", *average_decay) : "");
+}
+
 void Settings::check_rate(double rate) const {
   require_of(who, rate >= 0 && rate < 1e30, "the rate is {}; it must be finite, and not negative",
              rate);

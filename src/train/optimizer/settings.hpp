@@ -46,6 +46,8 @@ struct Settings {
   bool has_changing_rule() const;
   /// The optimiser's options by name, in the order in which a saved state has them.
   std::vector<std::pair<std::string, double>> numbers() const;
+  /// The first rule and the average.
+  std::string description() const;
   void check_rate(double rate) const;
 
   const char* who;
