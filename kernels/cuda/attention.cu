@@ -1,5 +1,5 @@
 // Attention's forward pass.
-#include "kernels/cuda/running_softmax.cuh"
+#include "kernels/cuda/changed_scores.cuh"
 
 namespace troupe::detail::kernels {
 namespace {
@@ -21,7 +21,8 @@ struct Parts {
 template <class Shape>
 __global__ void __launch_bounds__(Shape::threads, Shape::blocks_on_sm)
     attend(const __grid_constant__ AttentionOperands<typename Shape::T> job, BlockOrder order,
-           HeadMover<Shape> mover, Parts parts) {
+           HeadMover<Shape> mover, Parts parts,
+           const __grid_constant__ RuleFor<Shape, ScoreRule> rule) {
   constexpr int m_bands = Shape::m;
   constexpr bool takes_group = Shape::threads == warp_threads;
   // Without lengths to read, a block can find its place while the kernel before still runs.
@@ -42,7 +43,7 @@ __global__ void __launch_bounds__(Shape::threads, Shape::blocks_on_sm)
                                                      : (at.top + row) / heads;
   };
   const auto head_of = [&](int row) { return ((at.head - query_of(row)) * heads) + at.top + row; };
-  const int begin = at.part * parts.keys_each;
+  int begin = at.part * parts.keys_each;
   const auto limit_of = [&](int row) {
     return min(sequence.keys_seen_by(query_of(row)) - begin, parts.keys_each) + begin;
   };
@@ -56,10 +57,17 @@ __global__ void __launch_bounds__(Shape::threads, Shape::blocks_on_sm)
   });
   RunningSoftmax<m_bands> softmax;
   Sums<m_bands, Shape::size> y{};
+  const int end = queries > 0 ? limit_of(min(queries, Shape::own) - 1) : 0;
+  if constexpr (Shape::changes) begin = rule.first_key_for(sequence, at.top);
   pass_keys(job, mover, q.from(Shape::own), sequence, takes_group ? at.head : at.head / job.group,
-            begin, queries > 0 ? limit_of(min(queries, Shape::own) - 1) : 0,
-            [&](int first, auto k, auto v) {
-              softmax.template add_keys<Shape>(y, q.from(top), k, v, job.scale, limits, first);
+            begin, end, [&](int first, auto k, auto v) {
+              if constexpr (Shape::changes) {
+                ChangedScores<Shape, ScoreRule<typename Shape::T>>{rule, sequence, at.head,
+                                                                   at.top + top, first}
+                    .add_keys(softmax, y, q.from(top), k, v, job.scale);
+              } else {
+                softmax.template add_keys<Shape>(y, q.from(top), k, v, job.scale, limits, first);
+              }
             });
 
   softmax.finish();
@@ -130,10 +138,11 @@ Index parts_for(Index whole, Index resident) {
 
 template <class Shape>
 void launch_blocks(Queue& queue, const AttentionOperands<typename Shape::T>& job,
-                   const BlockOrder& order, bool in_packs, Parts parts) {
+                   const BlockOrder& order, bool in_packs, Parts parts,
+                   const RuleFor<Shape, ScoreRule>& rule = {}) {
   launch_kernel(queue, attend<Shape>,
                 {static_cast<unsigned>(order.blocks), Shape::threads, Shape::shared_bytes(1)}, job,
-                order, HeadMover<Shape>{static_cast<int>(job.size), in_packs}, parts);
+                order, HeadMover<Shape>{static_cast<int>(job.size), in_packs}, parts, rule);
 }
 
 template <class T, int Size>
@@ -164,6 +173,9 @@ void launch_for_few(Queue& queue, const AttentionOperands<T>& job, bool in_packs
 template <class T, int Size>
 using ForwardTiling = Tiling<T, Size, 4, is_half<T> && (Size == 64 || Size == 128) ? 2 : 1,
                              std::min<int>(8192 / (Size * sizeof(T)), 64)>;
+// One band leaves registers for what is added to the scores.
+template <class T, int Size>
+using ChangedForwardTiling = Tiling<T, Size, 4, 1, ForwardTiling<T, Size>::passing, true>;
 
 }  // namespace
 
@@ -172,7 +184,13 @@ bool try_attention(Queue& queue, const op::Attention& attention, std::span<const
   return with_head_size(named(attention, views).q, [&]<class T, int Size>(
                                                        T, std::integral_constant<int, Size>) {
     const AttentionOperands<T> job(attention.scale, attention.mask, named(attention, views), flag);
-    const bool in_packs = heads_are_in_packs(views);
+    const bool in_packs = heads_are_in_packs(named(attention, views));
+    if (attention.mask.changes.any()) {
+      using Shape = ChangedForwardTiling<T, std::max(Size, 64)>;
+      return launch_blocks<Shape>(
+          queue, job, {job.sequences, job.heads, 1, job.sequences.query_rows, Shape::own}, in_packs,
+          {}, {attention.mask.changes, named(attention, views).mask.changes});
+    }
     if (!job.sequences.packed() && job.sequences.query_rows <= few_queries)
       return launch_for_few<T, Size>(queue, job, in_packs);
     using Shape = ForwardTiling<T, Size>;

@@ -11,12 +11,14 @@
 
 namespace troupe::detail::kernels {
 
-/// A block's warps each have M bands of its own tile. Heads are padded to `Size`.
-template <class Element, int Size, int Warps, int M, int Passing>
+/// A block's warps each have M bands of its own tile. Heads are padded to `Size`. With `Changes`,
+/// the kernel has `op::ScoreChanges`.
+template <class Element, int Size, int Warps, int M, int Passing, bool Changes = false>
 struct Tiling {
   using T = Element;
   using Rows = Tile<T, Size>;
   static constexpr int size = Size, m = M, threads = Warps * warp_threads;
+  static constexpr bool changes = Changes;
   static constexpr int warp_rows = 16 * M, own = Warps * warp_rows, passing = Passing;
   /// A small head leaves so little to compute that it takes more blocks to hide their latency.
   static constexpr int blocks_on_sm = Rows::row_bytes <= 64 ? 4 : 2;
@@ -223,12 +225,17 @@ bool with_head_size(const View& q, const Visit& visit) {
   });
 }
 
-/// Of the views that are heads.
-inline bool heads_are_in_packs(Views views) {
-  return std::ranges::all_of(views, [](const View& view) {
-    return view.layout.rank() != 4 ||
-           is_in_packs(view, static_cast<int>(pack_bytes / size_of(view.type)));
+inline bool heads_are_in_packs(std::initializer_list<const View*> heads) {
+  return std::ranges::all_of(heads, [](const View* view) {
+    return is_in_packs(*view, static_cast<int>(pack_bytes / size_of(view->type)));
   });
+}
+inline bool heads_are_in_packs(const op::ViewsOf<op::Attention>& views) {
+  return heads_are_in_packs({&views.y, &views.q, &views.k, &views.v});
+}
+inline bool heads_are_in_packs(const op::ViewsOf<op::AttentionGrad>& views) {
+  return heads_are_in_packs(views.forward) &&
+         heads_are_in_packs({&views.of_q, &views.of_k, &views.of_v, &views.output_gradient});
 }
 
 }  // namespace troupe::detail::kernels

@@ -31,6 +31,8 @@ struct SpanList {
   float *parts, *log_sums;
   /// Of an item.
   int rows;
+  /// How many keys a token sees.
+  int window;
 };
 
 // It also sets the counters of the kernels after it to 0.
@@ -62,6 +64,7 @@ struct SpanWork {
   __device__ __forceinline__ SpanWork(const PagedHeads<T>& job, const SpanList& list, int item)
       : job(job), list(list), item(item) {
     if (item < list.items) span = list.spans[item / list.items_per_span];
+    span.begin = max(span.begin, first_key_of(0) / page_tokens * page_tokens);
     const int group = job.heads / job.key_heads, own = item % list.items_per_span;
     const int bands = list.items_per_span / job.key_heads;
     key_head = own / bands;
@@ -71,6 +74,21 @@ struct SpanWork {
 
   __device__ __forceinline__ T* y(int row) const {
     return is_lone ? job.y.at(0, span.token, head + row) : job.y.at(0, span.token + row, head);
+  }
+  /// It may be negative.
+  __device__ __forceinline__ int first_key_of(int row) const {
+    return span.position + (is_lone ? 0 : row) + 1 - list.window;
+  }
+  /// In a tile of keys from `first` on.
+  __device__ __forceinline__ void hide_before_window(Sums<Shape::m, Shape::passing>& scores,
+                                                     int first) const {
+    if (first >= first_key_of(Shape::own - 1)) return;
+    each_own_row<Shape::m>([&](int m, int half) {
+      const int begin = first_key_of(Shape::warp_top() + own_row(m, half)) - first;
+      each_in_row<Shape::passing>(half, [&](int piece, int i) {
+        if (own_column(piece, i) < begin) scores[m][piece][i] = least<float>();
+      });
+    });
   }
   /// Of the page that holds this key, or 0 past the span's end.
   __device__ __forceinline__ int page_of(int key) const {
@@ -132,8 +150,9 @@ struct SpanWork {
           look_up(first + Shape::passing);
         },
         [&](int first, Rows keys, Rows values) {
-          softmax.template add_keys<Shape>(sums, q.from(top), keys, values, job.scale, limits,
-                                           first);
+          softmax.template add_keys<Shape>(
+              sums, q.from(top), keys, values, job.scale, limits, first,
+              [&](auto& scores) { hide_before_window(scores, first); });
         });
     softmax.finish();
     if (span.parts == 1) {
@@ -222,8 +241,10 @@ class ListLaunch {
  public:
   using T = typename Shape::T;
 
-  ListLaunch(const PagedHeads<T>& job, const View* spans, Index split_spans) : job_(job) {
+  ListLaunch(const PagedHeads<T>& job, const View* spans, Index split_spans, int window)
+      : job_(job) {
     if (spans == nullptr) return;
+    list_.window = window != 0 ? window : ScoreRule<T>::no_window;
     const int group = job.heads / job.key_heads;
     constexpr bool is_lone = SpanWork<Shape>::is_lone;
     list_.spans = spans->as<KeySpan>();
@@ -263,8 +284,9 @@ bool try_launches(Queue& queue, const op::PagedAttention& attention,
   if (RunTiling<T, Size>::shared_bytes(1) + 16 > static_cast<std::size_t>(most_shared_bytes()))
     return false;
   const PrepareHeads<T> job(attention, views);
-  ListLaunch<LoneTiling<T, Size>> lone(job, &views.lone_spans, views.lone_spans.size(0));
-  ListLaunch<RunTiling<T, Size>> runs(job, views.run_spans, attention.split_runs);
+  ListLaunch<LoneTiling<T, Size>> lone(job, &views.lone_spans, views.lone_spans.size(0),
+                                       attention.window);
+  ListLaunch<RunTiling<T, Size>> runs(job, views.run_spans, attention.split_runs, attention.window);
   const Index count = lone.counters() + runs.counters();
   // The two kernels' results are not needed at the same time.
   auto* counters = reinterpret_cast<int*>(

@@ -2,6 +2,8 @@
 // exists at a time. Sums over parts of the keys are merged in the same way.
 #pragma once
 
+#include <functional>
+
 #include "kernels/cuda/attention.cuh"
 
 namespace troupe::detail::kernels {
@@ -32,9 +34,11 @@ struct RunningSoftmax {
   }
 
   /// Takes in a tile of keys from number `first` on, and their values. `q` is the warp's own rows.
-  template <class Shape, class Rows>
+  /// `hide_more` gets the scores last.
+  template <class Shape, class Rows, class HideMore = std::identity>
   __device__ __forceinline__ void add_keys(Sums<M, Shape::size>& y, Rows q, Rows k, Rows v,
-                                           float scale, const KeyLimits<M>& limits, int first) {
+                                           float scale, const KeyLimits<M>& limits, int first,
+                                           const HideMore& hide_more = {}) {
     constexpr int keys = Shape::passing;
     if (first >= limits.any) return;
     Sums<M, keys> scores = q.template times_rows<M, keys>(k);
@@ -42,6 +46,7 @@ struct RunningSoftmax {
       each_in_row<keys>(half, [&](int piece, int i) { scores[m][piece][i] *= scale; });
     });
     limits.template hide_unseen<keys>(scores, first, least<float>());
+    static_cast<void>(hide_more(scores));
     weigh<keys, Shape::size>(scores, y);
     v.template add_weighted<M, keys, Shape::size>(y, scores, 0);
   }

@@ -210,22 +210,34 @@ struct BiasGrad : AttentionGradPass<T> {
   std::array<Index, 4> kept{}, summed{};
 };
 
+/// Before the passes.
+template <class Machine, class T>
+void restore_shares(Machine& machine, const AttentionGradPass<T>& job) {
+  if (job.rule.shares != nullptr)
+    machine.rows(job.lines(), attention_team_columns, RestoreShares<T>{job});
+}
+
+/// After them.
+template <class Machine, class T>
+void add_up_bias_grad(Machine& machine, const AttentionGradPass<T>& job,
+                      const op::ViewsOf<op::AttentionGrad>& views) {
+  const BiasGrad<T> of_bias(job, *views.of_bias, *views.forward.mask.changes.bias);
+  const Index count = views.of_bias->layout.count();
+  of_bias.terms_each() <= 64 ? machine.each(count, of_bias)
+                             : machine.rows(count, of_bias.terms_each(), of_bias);
+}
+
 template <class Machine>
 void run(Machine& machine, const op::AttentionGrad& grad, Views views, Flag* flag) {
   const op::ViewsOf<op::AttentionGrad> own = named(grad, views);
   with_floating(views[0].type, [&]<class T>(T) {
     const AttentionGradPass<T> job(machine, grad, own, flag);
-    if (grad.mask.changes.has_bias)
-      machine.rows(job.lines(), attention_team_columns, RestoreShares<T>{job});
+    restore_shares(machine, job);
     if (job.sequences.has_lengths()) machine.each(job.sequences.count, job.sequences);
     machine.rows(job.lines(), attention_team_columns, QueryGrad<T>{job});
     machine.rows(job.batches * job.key_heads * job.sequences.key_rows, attention_team_columns,
                  KeyGrad<T>{job});
-    if (own.of_bias == nullptr) return;
-    const BiasGrad<T> of_bias(job, *own.of_bias, *own.forward.mask.changes.bias);
-    const Index count = own.of_bias->layout.count();
-    of_bias.terms_each() <= 64 ? machine.each(count, of_bias)
-                               : machine.rows(count, of_bias.terms_each(), of_bias);
+    if (own.of_bias != nullptr) add_up_bias_grad(machine, job, own);
   });
 }
 

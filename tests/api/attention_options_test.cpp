@@ -87,6 +87,36 @@ TEST_P(ChangedScores, ValuesAndGradientsAreThoseOfTheSpelledOutForm) {
   }
 }
 
+// The portable kernel takes f64 everywhere.
+TEST_P(ChangedScores, TheyHoldWithLengthsAndStarts) {
+  const std::int64_t tokens = on_cuda() ? 150 : 20;
+  for (int seed = 0; seed < 8; ++seed) {
+    SCOPED_TRACE(seed);
+    Cases random(worker(), seed);
+    const bool is_packed = seed % 2 == 0;
+    const auto cut = static_cast<int>(random.between(1, tokens - 3));
+    const Shape heads = is_packed ? Shape{tokens, 2, 16} : Shape{2, tokens, 2, 16};
+    AttentionOptions options{.causal = true, .window = random.between(1, tokens)};
+    (is_packed ? options.starts : options.key_lengths) = vector_on<int>(
+        worker(), is_packed ? std::vector{0, cut, cut, cut + 2} : std::vector{cut, 0});
+    const auto gradients = [&](const Tensors& inputs) {
+      return value_and_grad(
+                 [&](const Tensors& x) {
+                   options.bias = x[3];
+                   return sin(attention(x[0], x[1], x[2], options));
+                 },
+                 inputs)
+          .gradients;
+    };
+    Tensors given, wide;
+    for (const Shape& shape : {heads, heads, heads, Shape{1 + (seed / 4), tokens, tokens}})
+      wide.push_back(cast(given.emplace_back(worker().random(shape, Normal{})), DType::f64));
+    const Tensors got = gradients(given), wanted = gradients(wide);
+    for (std::size_t i = 0; i < got.size(); ++i)
+      EXPECT_TRUE(matches(got[i], download(wanted[i]), {1e-4, 1e-4})) << i;
+  }
+}
+
 TEST_P(ChangedScores, DropoutDrawsAnewForEachWeightAndEachRun) {
   const Tensor kept = cast(factors_of_dropout(worker(), {2, 3, 50, 64}, 0.25, {}) > 0, DType::f64);
   const auto share = [](const Tensor& x) { return mean(x).item<double>().get(); };

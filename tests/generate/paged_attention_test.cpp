@@ -48,6 +48,7 @@ struct PagedCase {
   DType type;
   /// 0: q and k as they are. 1: after a rotary embedding. 2: after a norm and an interleaved one.
   int preparation;
+  std::optional<std::int64_t> window{};
 };
 
 /// Three sequences in shuffled pages, of a cache that starts as NaNs.
@@ -67,7 +68,7 @@ class PagedSequences {
     for (const Tensor& each : all_) wide.push_back(cast(each, DType::f32));
     const Tensor places = worker.arange(0, longest);
     wanted_ = attention(prepared(wide[0], wide[3], places), prepared(wide[1], wide[4], places),
-                        wide[2], {.causal = true});
+                        wide[2], {.causal = true, .window = own.window});
   }
 
   /// The tokens before it must not notice.
@@ -106,7 +107,8 @@ class PagedSequences {
     Tensor y;
     const Program program = record([&] {
       y = detail::paged_attention(prepared(q, all_[3], tokens.positions),
-                                  prepared(k, all_[4], tokens.positions), v, cache_, tokens, {});
+                                  prepared(k, all_[4], tokens.positions), v, cache_, tokens,
+                                  {{}, case_.window});
     });
     program.run();
     const std::array merged{": attend(", "{rotary rotary attend}",
@@ -147,13 +149,16 @@ class PagedSequences {
 
 TEST_P(Pages, AttendAsWholeSequencesDoInAnyPiecesAndParts) {
   using enum DType;
-  std::vector<PagedCase> cases{{8, 4, 8, f32, 2}, {1, 1, 7, bf16, 0}, {5, 5, 2, f64, 1}};
+  std::vector<PagedCase> cases{
+      {8, 4, 8, f32, 2}, {1, 1, 7, bf16, 0}, {5, 5, 2, f64, 1}, {2, 1, 8, f32, 0, 21}};
   if (on_cuda()) {
     cases.insert(cases.end(), {{9, 3, 64, bf16, 1},
                                {16, 8, 128, bf16, 2},
                                {20, 1, 40, f16, 1},
                                {400, 400, 16, bf16, 0},
                                {4, 2, 96, f16, 0},
+                               {4, 2, 64, bf16, 1, 100},
+                               {2, 2, 128, f16, 0, 1},
                                {2, 1, 128, f32, 1},
                                {8, 8, 256, bf16, 2}});
   }

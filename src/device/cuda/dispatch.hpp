@@ -85,14 +85,12 @@ struct CudaDispatch {
 
   void operator()(const op::Attention& attention) const {
     if (cudnn.try_forward(queue, attention, views)) return;
-    if (!has_tensor_cores || attention.mask.changes.any() ||
-        !try_attention(queue, attention, views, options.flag))
+    if (!has_tensor_cores || !try_attention(queue, attention, views, options.flag))
       (*this)(kernels::PortableOp(attention));
   }
   void operator()(const op::AttentionGrad& grad) const {
     if (cudnn.try_backward(queue, grad, views, options.workspace)) return;
-    if (!has_tensor_cores || grad.mask.changes.any() ||
-        !try_attention_grad(queue, grad, views, options.flag))
+    if (!has_tensor_cores || !try_attention_grad(queue, grad, views, options.flag))
       (*this)(kernels::PortableOp(grad));
   }
 
@@ -101,7 +99,7 @@ struct CudaDispatch {
   }
 
   void operator()(const op::PagedAttention& attention) const {
-    if (!has_tensor_cores || attention.window != 0 || !try_paged_attention(queue, attention, views))
+    if (!has_tensor_cores || !try_paged_attention(queue, attention, views))
       (*this)(kernels::PortableOp(attention));
   }
 
