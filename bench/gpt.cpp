@@ -19,8 +19,10 @@ struct Workload : bench::Model {
   std::int64_t batch;
   /// How many steps' losses are checked, and how many steps a timed round has.
   int checked_steps, timed_steps;
-  bool also_op_by_op = false;
+  bool also_op_by_op = false, also_fp8 = false;
 };
+
+enum class Mode : std::uint8_t { op_by_op, recorded, fp8 };
 
 // Integers that wrap, which PyTorch can make too.
 Tensor scrambled(const Worker& worker, std::int64_t first, std::int64_t count) {
@@ -74,11 +76,11 @@ Tensors extras_for(const Worker& worker, const Workload& workload) {
 
 class Run {
  public:
-  Run(const Workload& workload, bool recorded)
+  Run(const Workload& workload, Mode mode)
       : runtime_({.workers = 1, .backend = Backend::cuda}),
         batches_(batches_for(runtime_.worker(0), workload)),
         extras_(extras_for(runtime_.worker(0), workload)),
-        trainer_(make_trainer(workload, recorded)) {
+        trainer_(make_trainer(workload, mode)) {
     runtime_.worker(0).reset_peak_memory();
   }
 
@@ -100,9 +102,10 @@ class Run {
   bool has_skipped() const { return trainer_.stats().get().skipped_steps != 0; }
 
  private:
-  DataParallel make_trainer(const Workload& workload, bool recorded) const {
+  DataParallel make_trainer(const Workload& workload, Mode mode) const {
     DataParallelOptions options = example::gpt_training(DType::bf16);
-    options.record = recorded;
+    options.record = mode != Mode::op_by_op;
+    options.fp8 = mode == Mode::fp8;
     const std::vector<Parameter> parameters = parameters_for(runtime_.worker(0), workload);
     if (workload.family == Family::gpt2)
       return {runtime_.world(), parameters, example::gpt_layers(workload.shape), options};
@@ -126,10 +129,13 @@ class Run {
 };
 
 // Returns the loss of the first step, and then the means of the next ones.
-std::vector<double> measure(const Workload& workload, bool recorded) {
-  const std::string peer = recorded ? "troupe recorded" : "troupe";
+std::vector<double> measure(const Workload& workload, Mode mode) {
+  const bool recorded = mode != Mode::op_by_op;
+  const std::string peer = mode == Mode::fp8 ? "troupe fp8"
+                           : recorded        ? "troupe recorded"
+                                             : "troupe";
   const bench::Clock::time_point start = bench::Clock::now();
-  Run run(workload, recorded);
+  Run run(workload, mode);
   std::vector losses{run.train(1)};
   const std::chrono::duration<double> first_step = bench::Clock::now() - start;
   for (int done = 0; done < (recorded ? workload.checked_steps : 20); done += steps_in_a_mean)
@@ -156,7 +162,7 @@ int main(int argc, char** argv) {
     const std::vector<std::string> names(argv + 1, argv + argc);
     // The first also pays for starting CUDA and loading its libraries.
     for (const Workload& workload :
-         {Workload{{"gpt2", Family::gpt2, example::gpt2_shape}, 8, 200, 10, true},
+         {Workload{{"gpt2", Family::gpt2, example::gpt2_shape}, 8, 200, 10, true, true},
           Workload{{"tiny", Family::gpt2, example::tiny_shape}, 16, 20, 100, true},
           Workload{{"llama", Family::fused_llama, {12, 12, 768, 32'000, 1024}, 4, 64, 2304},
                    8,
@@ -165,14 +171,18 @@ int main(int argc, char** argv) {
                    true},
           Workload{{"vit", Family::vit, {12, 12, 768, 1000, 197}, 12, 64, 3072}, 128, 20, 5},
           Workload{{"bert", Family::bert, {12, 12, 768, 30'522, 384}, 12, 64, 3072}, 64, 20, 5},
-          Workload{{"llama1b", Family::llama, llama1b, 8, 64, 8192}, 4, 10, 2},
+          Workload{{"llama1b", Family::llama, llama1b, 8, 64, 8192}, 4, 10, 2, false, true},
           Workload{{"llama1b muon", Family::llama, llama1b, 8, 64, 8192}, 4, 10, 2},
           Workload{{"llama1b lora", Family::llama, llama1b, 8, 64, 8192, 16}, 4, 10, 2},
           Workload{
               {"qwen06b", Family::qwen, {28, 16, 1024, 151'936, 4096}, 8, 128, 3072}, 2, 10, 2}}) {
       if (!names.empty() && std::ranges::count(names, workload.name) == 0) continue;
-      std::vector<std::vector<double>> losses{measure(workload, true)};
-      if (workload.also_op_by_op) losses.push_back(measure(workload, false));
+      std::vector<std::vector<double>> losses{measure(workload, Mode::recorded)};
+      if (workload.also_op_by_op) losses.push_back(measure(workload, Mode::op_by_op));
+      if (workload.also_fp8) {
+        const double ratio = measure(workload, Mode::fp8).back() / losses[0].back();
+        bench::require(std::abs(ratio - 1) < 0.02, workload.name + " has another loss with fp8");
+      }
       const auto& [layers, heads, width, vocabulary, positions] = workload.shape;
       fmt::print(R"({{"case": "{}", "sizes": {}, "batches": {}, "losses": {}}})"
                  "\n",

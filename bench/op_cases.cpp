@@ -24,6 +24,11 @@ std::string label_of(const Input& input) {
   return label + forms.at(static_cast<std::size_t>(input.form));
 }
 
+Tensors in_8_bits(const Tensors& x, int /*n*/) {
+  const Quantized a = quantize(x[0]), b = quantize(x[1]);
+  return {scaled_matmul(a.values, transpose(b.values), a.scale, b.scale, {.dtype = x[0].dtype()})};
+}
+
 class CaseList {
  public:
   explicit CaseList(std::int64_t smaller) : smaller_(smaller) {
@@ -300,6 +305,8 @@ class CaseList {
         {{{big(8192), 768}},
          {{big(50'304), 768}},
          {{big(8192)}, Form::dense, Values::indices, big(50'304)}});
+    put(OP("quantize", quantize(x[0]).values), {{{big(12'288), 4096}}});
+    put({"scaled_matmul", in_8_bits}, {{{big(8192), 2048}}, {{16 * big(512), 2048}}});
     const Input heads{{big(128), 256, 3, 64}};
     put(OP("einsum", einsum("bqhd,bkhd->bhqk", x)), {heads, heads});
   }

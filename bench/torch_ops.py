@@ -17,6 +17,17 @@ Tensors = list[torch.Tensor]
 Work = Callable[[], Any]
 DENSE = torch.contiguous_format
 
+
+def quantized(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    scale = x.abs().max().float() / 448
+    return (x.float() * (1 / scale)).to(torch.float8_e4m3fn), scale
+
+
+def in_8_bits(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    (a, scale_a), (b, scale_b) = quantized(x), quantized(weight)
+    return torch._scaled_mm(a, b.T, scale_a, scale_b, out_dtype=x.dtype)
+
+
 # These take the tensors alone.
 PLAIN: dict[str, Callable[..., Any]] = (
     {
@@ -47,6 +58,8 @@ PLAIN: dict[str, Callable[..., Any]] = (
         "index_select": lambda x, places: x.index_select(1, places),
         "index_by": lambda x, i, j: x[i, j],
         "index_put_": lambda x, i, values: x.index_put_((i,), values),
+        "quantize": lambda x: quantized(x)[0],
+        "scaled_matmul": in_8_bits,
         "einsum": lambda q, k: torch.einsum("bqhd,bkhd->bhqk", q, k),
         "gelu": lambda x: functional.gelu(x, approximate="tanh"),
         "exact_gelu": functional.gelu,

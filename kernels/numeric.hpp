@@ -85,7 +85,10 @@ TROUPE_SHARED T narrow(From value) {
   case DType::f32:                   \
     break;
 
+// Kernels that take any type only move the 8-bit floats, so to them those are bytes.
 #define TROUPE_INTEGER_CASES(visit) \
+  case DType::e4m3:                 \
+  case DType::e5m2:                 \
   case DType::u8:                   \
     return visit(std::uint8_t{});   \
   case DType::i8:                   \

@@ -13,7 +13,7 @@ fi
 "$folder/bin/python" -m pip install --quiet --root-user-action ignore 'transformers>=5,<6' 'peft>=0.18,<1'
 TROUPE_TEST_TORCH=1 PYTHONPATH=$root/build/python \
   "$folder/bin/python" -B -m pytest -q -rs -p no:cacheprovider \
-  "$root"/tests/python/test_{fine_tuning,habits,imported_ops,importing,interop,ops_beside_torch,transformers}.py
+  "$root"/tests/python/test_{fine_tuning,float8,habits,imported_ops,importing,interop,ops_beside_torch,transformers}.py
 "$root/build/bench/resnet" --small | "$folder/bin/python" -B "$root/bench/torch_resnet.py" --small
 PYTHONPATH=$root/build/python "$folder/bin/python" -B "$root/bench/importing.py" --small
 bash "$root/tests/package/wheel.sh" "$folder/bin/python"

@@ -20,7 +20,7 @@ target_compile_options(troupe_objects PRIVATE
 if(TROUPE_HAS_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS device/cuda/*.cpp ${PROJECT_SOURCE_DIR}/kernels/cuda/*.cu)
   # Each of these would spend most of its time on the headers that they share.
-  set(small_kernels combine norm_grad peer_exchange scan small_table softmax thin_product top_k transpose)
+  set(small_kernels combine norm_grad peer_exchange quantize scan small_table softmax thin_product top_k transpose)
   list(TRANSFORM small_kernels REPLACE ".+" "${PROJECT_SOURCE_DIR}/kernels/cuda/\\0.cu")
   list(REMOVE_ITEM cuda_sources ${small_kernels})
   list(TRANSFORM small_kernels REPLACE ".+" "#include \"\\0\"\n")

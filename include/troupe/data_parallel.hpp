@@ -11,6 +11,7 @@
 #include <vector>
 
 #include <troupe/loader.hpp>
+#include <troupe/ops/float8.hpp>
 #include <troupe/optimizer.hpp>
 #include <troupe/pipeline.hpp>
 #include <troupe/program.hpp>
@@ -66,6 +67,12 @@ struct DataParallelOptions {
   /// their first axis. The weights are replicated. So `batch_norm` takes its statistics over all
   /// replicas. It excludes stages, tensor_workers, micro_batches and shard_weights.
   bool whole_batch = false;
+
+  /// Makes a step's large products with a matrix, and their gradients, in 8-bit floats. It needs
+  /// bf16 as `compute`, and sm_89 or later. Not for a hand-written backward pass.
+  bool fp8 = false;
+  /// A product is large if it has at least so many rows, inputs and outputs.
+  std::int64_t fp8_least_size = 1024;
 };
 
 /// What the model sees of one worker's copy, during the call. Parameters go by their position,
@@ -186,6 +193,9 @@ class DataParallel {
   /// The norm is that of the mean gradient. It throws if a step has failed.
   Future<OptimizerStats> stats() const;
   RecordingStats recording_stats() const;
+  /// With `fp8`, each kind of product that this process's steps have had, in the order of the
+  /// sizes.
+  std::vector<ProductChoice> fp8_products() const;
   /// As `Program::dump`, for the program that ran last. Empty if there is none.
   std::string dump() const;
   /// After a failed step, lets training go on, from rank 0's state. See `Tensor::clear_error`.

@@ -16,6 +16,7 @@
 #include <troupe/ops/attention.hpp>
 #include <troupe/ops/copy.hpp>
 #include <troupe/ops/elementwise.hpp>
+#include <troupe/ops/float8.hpp>
 #include <troupe/ops/images.hpp>
 #include <troupe/ops/indexing.hpp>
 #include <troupe/ops/matmul.hpp>

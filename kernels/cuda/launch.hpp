@@ -68,6 +68,9 @@ bool try_attention(Queue& queue, const op::Attention& attention, std::span<const
 bool try_attention_grad(Queue& queue, const op::AttentionGrad& grad, std::span<const View> views,
                         Flag* flag);
 
+/// False unless the rows are bf16, and whole aligned packs.
+bool try_quantize(Queue& queue, const op::Quantize& quantize, std::span<const View> views);
+
 void launch_reduce(Queue& queue, const op::Reduce& reduce, std::span<const View> views);
 /// An `op::Cumsum` whose inner size is 1.
 void launch_row_scan(Queue& queue, std::span<const View> views);
@@ -102,7 +105,8 @@ using PortableOp =
     std::variant<op::Attention, op::AttentionGrad, op::Rotary, op::Cumsum, op::GatherRows,
                  op::GatherAlong, op::ScatterRows, op::OneHot, op::ExpandFrames, op::TopK,
                  op::Arange, op::Random, op::Combine, op::LatchFailure, op::DecideStep, op::Pool,
-                 op::StoreTokens, op::PagedAttention, op::ChooseTokens, op::Convolve, op::Resample>;
+                 op::StoreTokens, op::PagedAttention, op::ChooseTokens, op::Convolve, op::Resample,
+                 op::Float8Cast, op::Quantize>;
 void launch_portable(Queue& queue, const PortableOp& op, std::span<const View> views, Flag* flag);
 
 }  // namespace troupe::detail::kernels

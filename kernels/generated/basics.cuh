@@ -38,6 +38,8 @@ namespace troupe::detail::kernels {
 
 // The element types, by the names that `to_string` gives them.
 using u8 = unsigned char;
+using e4m3 = u8;
+using e5m2 = u8;
 using i8 = signed char;
 using i16 = short;
 using i64 = long long;

@@ -8,6 +8,7 @@
 #include "kernels/portable/convolve.hpp"
 #include "kernels/portable/cumsum.hpp"
 #include "kernels/portable/decide_step.hpp"
+#include "kernels/portable/float8.hpp"
 #include "kernels/portable/indexing.hpp"
 #include "kernels/portable/latch.hpp"
 #include "kernels/portable/norm.hpp"

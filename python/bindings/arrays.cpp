@@ -1,4 +1,5 @@
-// NumPy does all the converting of strides, byte orders and types. Its bf16 is that of ml_dtypes.
+// NumPy does all the converting of strides, byte orders and types. Its narrow floats are
+// ml_dtypes'.
 #include "arrays.hpp"
 
 #include <algorithm>
@@ -11,8 +12,9 @@ namespace troupe::python {
 namespace {
 
 // In the order of `DType`.
-constexpr std::array numpy_names{"bool",  "uint8",   "int8",     "int16",   "int32",
-                                 "int64", "float16", "bfloat16", "float32", "float64"};
+constexpr std::array numpy_names{"bool",    "uint8",   "int8",          "int16",
+                                 "int32",   "int64",   "float16",       "bfloat16",
+                                 "float32", "float64", "float8_e4m3fn", "float8_e5m2"};
 
 nb::module_ numpy() { return nb::module_::import_("numpy"); }
 
@@ -37,7 +39,7 @@ nb::object converted(const nb::object& given, DType type) {
                            nb::cast<std::int64_t>(given.attr("size")) != 0 &&
                            !nb::cast<bool>(numpy().attr("can_cast")(own, wanted));
   if (may_not_fit) {
-    const bool is_float = is_floating(type);
+    const bool is_float = is_floating(type) || is_float8(type);
     const nb::object counted =
         is_float ? numpy().attr("where")(numpy().attr("isfinite")(given), given, 0) : given;
     const nb::object limits =
@@ -64,7 +66,7 @@ nb::object converted(const nb::object& given, DType type) {
 }  // namespace
 
 nb::object numpy_type(DType type) {
-  if (type == DType::bf16) nb::module_::import_("ml_dtypes");
+  if (type == DType::bf16 || is_float8(type)) nb::module_::import_("ml_dtypes");
   return numpy().attr("dtype")(numpy_names.at(static_cast<std::size_t>(type)));
 }
 

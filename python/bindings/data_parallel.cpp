@@ -121,7 +121,8 @@ nb::typed<nb::object, DataParallel> make_trainer(
     const GivenGroups& groups, const std::optional<std::vector<Parameter>>& buffers,
     std::optional<double> average_decay, int stages, const std::vector<int>& stage_layers,
     int tensor_workers, const std::optional<Splits>& distribute, std::optional<int> micro_batches,
-    const AnySchedule& schedule, bool shard_optimizer, bool shard_weights, bool whole_batch) {
+    const AnySchedule& schedule, bool shard_optimizer, bool shard_weights, bool whole_batch,
+    bool fp8, std::int64_t fp8_least_size) {
   Callbacks callbacks;
   const DataParallelOptions options{kept_rule(rule, callbacks).value_or(Sgd{}),
                                     compute,
@@ -139,7 +140,9 @@ nb::typed<nb::object, DataParallel> make_trainer(
                                     schedule,
                                     shard_optimizer,
                                     shard_weights,
-                                    whole_batch};
+                                    whole_batch,
+                                    fp8,
+                                    fp8_least_size};
   const auto make = [&](const auto& own) {
     return callbacks.give_to(
         make_unlocked<DataParallel>(group_of(place), parameters, own, options));
@@ -158,6 +161,12 @@ nb::typed<nb::object, DataParallel> make_trainer(
 void bind_data_parallel(nb::module_& module) {
   bind_losses(module);
   bind_replica(module);
+  record_class<ProductChoice>(module, "ProductChoice",
+                              "What a trainer with `fp8` has done with the products of one size.")
+      .def_ro("inputs", &ProductChoice::inputs)
+      .def_ro("outputs", &ProductChoice::outputs)
+      .def_ro("in_8_bits", &ProductChoice::in_8_bits)
+      .def_ro("reason", &ProductChoice::reason);
   nb::class_<DataParallel> trainer = callback_class<DataParallel>(
       module, "DataParallel", "Trains one model on replicas and stages.");
   callback_class<Layer>(
@@ -175,7 +184,8 @@ void bind_data_parallel(nb::module_& module) {
            "tensor_workers"_a = usual.tensor_workers, "distribute"_a = nb::none(),
            "micro_batches"_a = nb::none(), enum_argument("schedule") = usual.schedule,
            "shard_optimizer"_a = usual.shard_optimizer, "shard_weights"_a = usual.shard_weights,
-           "whole_batch"_a = usual.whole_batch,
+           "whole_batch"_a = usual.whole_batch, "fp8"_a = usual.fp8,
+           "fp8_least_size"_a = usual.fp8_least_size,
            "`model` is a list of layers, or `model(weights, shard)` returns a loss for each item, "
            "or Losses. "
            "With `by_hand`, it takes a Replica in the place of the weights, and writes the "
@@ -192,6 +202,8 @@ void bind_data_parallel(nb::module_& module) {
       .def("named_weights", &DataParallel::named_weights, "member"_a = 0, unlocked,
            "What the model sees there.")
       .def("recording_stats", &DataParallel::recording_stats, unlocked, "How its steps have run.")
+      .def("fp8_products", &DataParallel::fp8_products, unlocked,
+           "With `fp8`, each kind of product so far, and whether it is in 8 bits.")
       .def("dump", &DataParallel::dump, unlocked, "The program that ran last, as text.")
       .def("take_loss", &DataParallel::take_loss, unlocked,
            "The mean loss of an item, over the steps since the last call.")

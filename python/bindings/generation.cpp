@@ -17,7 +17,7 @@ std::vector<std::int32_t> ids_in(nb::handle values, const char* what) {
     refuse(" is text; give the ids that the model's tokenizer makes of it");
   const auto [shape, type] = form_of(array);
   if (shape.count() == 0) return {};
-  if (shape.rank() > 1 || is_floating(type) || type == DType::boolean)
+  if (shape.rank() > 1 || !is_integer(type))
     refuse(" is " + std::string(to_string(type)) + to_string(shape) + "; give one list of ids");
   const HostArray wide = to_host_array(array, DType::i64);
   for (const std::int64_t id : wide.values<std::int64_t>()) {

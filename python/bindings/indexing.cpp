@@ -49,7 +49,8 @@ void require_within(std::int64_t at, std::int64_t size) {
 // A mask stands for the positions at which it is true.
 void add_array(Indexed& indexed, int& axis, const nb::object& array) {
   const auto [shape, type] = form_of(array);
-  if (is_floating(type) && shape.count() > 0) throw nb::index_error("indices must be integers");
+  if ((is_floating(type) || is_float8(type)) && shape.count() > 0)
+    throw nb::index_error("indices must be integers");
   for (int i = 0; type == DType::boolean && i < shape.rank(); ++i) {
     if (shape[i] != indexed.view.size(axis + i))
       throw nb::index_error(nb::str("a mask of {} does not fit the shape {}")

@@ -126,6 +126,23 @@ void bind_ops(nb::module_& module) {
           "a"_a, "b"_a, nb::kw_only(), "alpha"_a = 1.0, "beta"_a = 0.0, "tf32"_a = nb::none(),
           enum_argument("dtype") = nb::none(), out, unlocked, "alpha (a @ b) + beta out.")
       .def(
+          "quantize",
+          [](const Tensor& x, DType dtype) {
+            const Quantized result = quantize(x, dtype);
+            return std::pair(result.values, result.scale);
+          },
+          "x"_a, enum_argument("dtype") = DType::e4m3, unlocked,
+          "8-bit floats, and the f32 scalar that they are to be multiplied by.")
+      .def(
+          "scaled_matmul",
+          [](const Tensor& a, const Tensor& b, const Tensor& scale_a, const Tensor& scale_b,
+             const std::optional<Tensor>& bias, std::optional<DType> dtype, const Into& out) {
+            return scaled_matmul(a, b, scale_a, scale_b, {bias.value_or(Tensor()), dtype}, out);
+          },
+          "a"_a, "b"_a, "scale_a"_a, "scale_b"_a, "bias"_a = nb::none(), nb::kw_only(),
+          enum_argument("dtype") = nb::none(), out, unlocked,
+          "(a scale_a) @ (b scale_b) + bias, for 8-bit floats.")
+      .def(
           "einsum",
           [](const std::string& equation, const nb::args& given, const Into& out) {
             Tensors operands;

@@ -130,6 +130,8 @@ void bind_values(nb::module_& module) {
       .value("bf16", DType::bf16)
       .value("f32", DType::f32)
       .value("f64", DType::f64)
+      .value("e4m3", DType::e4m3)
+      .value("e5m2", DType::e5m2)
       .export_values();
   nb::enum_<Backend>(module, "Backend",
                      "`automatic` is CUDA if there is a GPU, and the host if not.")

@@ -22,6 +22,8 @@ SAME = ALIASES | {
     "float16": "f16",
     "half": "f16",
     "bfloat16": "bf16",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
     "float32": "f32",
     "float64": "f64",
     "double": "f64",

@@ -17,7 +17,7 @@ template <class... Arguments>
 }
 
 std::size_t checked_bytes(const Shape& shape, DType type) {
-  if (type > DType::f64) reject_array("{} is not a DType", static_cast<int>(type));
+  if (type > detail::last_type) reject_array("{} is not a DType", static_cast<int>(type));
   auto bytes = static_cast<std::int64_t>(size_of(type));
   for (const std::int64_t size : shape) {
     if (size < 0) reject_array("the shape {} has a negative size", to_string(shape));

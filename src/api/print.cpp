@@ -45,10 +45,11 @@ std::vector<std::string> words_for(const Tensor& whole, const Shape& shown) {
   const Tensor tensor = ends_on_one_worker(whole, shown);
   const Call call("to_string", {&tensor});
   const DType type = tensor.dtype();
-  const Tensor ends = call.make(shown, is_floating(type) ? DType::f64 : DType::i64);
+  const bool is_real = is_floating(type) || is_float8(type);
+  const Tensor ends = call.make(shown, is_real ? DType::f64 : DType::i64);
   copy_ends(call, ends, tensor, 0);
   std::vector<std::string> words;
-  if (is_floating(type)) {
+  if (is_real) {
     const int digits = detail::is_half_type(type) ? 4 : 6;
     for (const double value : ends.download<double>().get()) {
       words.push_back(std::isnan(value) ? "nan" : fmt::format("{:.{}g}", value, digits));

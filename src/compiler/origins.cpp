@@ -303,7 +303,7 @@ void Origins::follow(const Node& node) {
   const auto is = [&]<class... Kinds>(Kinds... /*kinds*/) {
     return (std::holds_alternative<Kinds>(node.op) || ...);
   };
-  if (is(op::Copy{}, op::Map{})) return follow_map(node);
+  if (is(op::Copy{}, op::Map{}, op::Float8Cast{})) return follow_map(node);
   if (is(op::Softmax{}, op::SoftmaxGrad{}, op::Norm{}, op::TopK{}, op::CrossEntropy{}))
     return follow_rows(node);
   if (is(op::Pool{})) return follow_pool(node);
@@ -317,9 +317,14 @@ void Origins::follow(const Node& node) {
     return follow_window(node, read(seen_as(all[1], {1, frames[0], frames[1]}), {2}), context,
                          context);
   }
-  if (is(op::Matmul{})) {
+  if (const auto* quantize = std::get_if<op::Quantize>(&node.op);
+      quantize != nullptr && !quantize->has_transposed) {
+    write(all[0], read(all[3]));
+    return write(all[1], join(read(all[2]), read(all[3])));
+  }
+  if (is(op::Matmul{}, op::ScaledMatmul{})) {
     Tags tags = join(read(all[1], {2}), read(all[2], {1}));
-    if (all.size() > 3) tags = join(tags, read(all[3]));
+    for (const Operand& more : std::span(all).subspan(3)) tags = join(tags, read(more));
     return write(all[0], all[0].access == Access::update ? join(tags, read(all[0])) : tags);
   }
   if (is(op::Reduce{})) {

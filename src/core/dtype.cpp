@@ -1,9 +1,11 @@
-// Names of the element types, and conversions of the half types on the host.
+// Names of the element types, and conversions of the narrow floats on the host.
 #include <bit>
 #include <cmath>
 
 #include <troupe/core/device.hpp>
 #include <troupe/core/dtype.hpp>
+
+#include "core/float8.hpp"
 
 namespace troupe {
 namespace {
@@ -46,6 +48,12 @@ BFloat16::BFloat16(float value)
           std::isnan(value) ? 0x7fc0 : shift_rounding(std::bit_cast<std::uint32_t>(value), 16))) {}
 
 BFloat16::operator float() const { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
+
+Float8E4M3::Float8E4M3(float value) : bits(detail::Float8Format(DType::e4m3).encode(value)) {}
+Float8E4M3::operator float() const { return detail::Float8Format(DType::e4m3).decode(bits); }
+
+Float8E5M2::Float8E5M2(float value) : bits(detail::Float8Format(DType::e5m2).encode(value)) {}
+Float8E5M2::operator float() const { return detail::Float8Format(DType::e5m2).decode(bits); }
 
 std::string_view to_string(DType type) { return detail::traits_of(type).name; }
 

@@ -8,6 +8,7 @@
 
 #include "core/ops/attention.hpp"
 #include "core/ops/elementwise.hpp"
+#include "core/ops/float8.hpp"
 #include "core/ops/generation.hpp"
 #include "core/ops/images.hpp"
 #include "core/ops/indexing.hpp"
@@ -25,7 +26,8 @@ using Op =
                  op::AttentionGrad, op::Rotary, op::Cumsum, op::CrossEntropy, op::GatherRows,
                  op::GatherAlong, op::ScatterRows, op::OneHot, op::ExpandFrames, op::TopK,
                  op::Arange, op::Random, op::Combine, op::LatchFailure, op::DecideStep, op::Pool,
-                 op::StoreTokens, op::PagedAttention, op::ChooseTokens, op::Convolve, op::Resample>;
+                 op::StoreTokens, op::PagedAttention, op::ChooseTokens, op::Convolve, op::Resample,
+                 op::Float8Cast, op::Quantize, op::ScaledMatmul>;
 
 inline op::Outputs outputs_of(const Op& op) {
   return std::visit([](const auto& kind) { return kind.outputs(); }, op);

@@ -156,8 +156,7 @@ TokenContext::TokenContext(const Tensor& x) {
 }
 
 TokenContext::TokenContext(const Tensor& x, const Tensor& lengths) : TokenContext(x) {
-  if (lengths.rank() != 2 || lengths.size(0) != x.size(0) || is_floating(lengths.dtype()) ||
-      lengths.dtype() == DType::boolean)
+  if (lengths.rank() != 2 || lengths.size(0) != x.size(0) || !is_integer(lengths.dtype()))
     detail::refuse_context_use(
         fmt::format("the lengths are {}{}, but must be integers of [{}, samples]",
                     to_string(lengths.dtype()), to_string(lengths.shape()), x.size(0)));

@@ -9,10 +9,11 @@ namespace troupe {
 
 namespace {
 
-// Older headers have no name for it.
-constexpr std::uint8_t dlpack_bool = 6;
+// Older headers have no names for these.
+constexpr std::uint8_t dlpack_bool = 6, dlpack_e4m3 = 10, dlpack_e5m2 = 12;
 
 DLDataType dlpack_type(DType type) {
+  if (is_float8(type)) return {type == DType::e4m3 ? dlpack_e4m3 : dlpack_e5m2, 8, 1};
   const std::uint8_t code = type == DType::boolean
                                 ? dlpack_bool
                                 : static_cast<std::uint8_t>(type == DType::u8     ? kDLUInt
@@ -29,7 +30,7 @@ template <class... Arguments>
 }
 
 DType type_of_dlpack(DLDataType given) {
-  for (int number = 0; number <= static_cast<int>(DType::f64); ++number) {
+  for (int number = 0; number <= static_cast<int>(detail::last_type); ++number) {
     const DLDataType known = dlpack_type(static_cast<DType>(number));
     if (known.code == given.code && known.bits == given.bits && given.lanes == 1)
       return static_cast<DType>(number);

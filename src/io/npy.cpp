@@ -18,8 +18,8 @@ namespace {
 constexpr std::string_view npy_magic = "\x93NUMPY";
 constexpr std::size_t max_npy_header = std::size_t{1} << 20;
 /// By `DType`.
-constexpr std::array<std::string_view, 10> npy_codes{"b1", "u1", "i1", "i2", "i4",
-                                                     "i8", "f2", "",   "f4", "f8"};
+constexpr std::array<std::string_view, 12> npy_codes{"b1", "u1", "i1", "i2", "i4", "i8",
+                                                     "f2", "",   "f4", "f8", "",   ""};
 
 class NpyHeader {
  public:
@@ -108,7 +108,8 @@ void write_npy(const std::string& path, const Values& values) {
   const std::string_view code = npy_codes[static_cast<int>(values.dtype())];
   if (code.empty())
     throw Error(ErrorCode::invalid_argument,
-                path + ": .npy has no bf16; cast to f32, or use safetensors");
+                fmt::format("{}: .npy has no {}; cast to f32, or use safetensors", path,
+                            to_string(values.dtype())));
   std::string header = fmt::format("{{'descr': '{}{}', 'fortran_order': False, 'shape': (",
                                    code[1] == '1' ? '|' : '<', code);
   for (const std::int64_t size : values.shape()) header += fmt::format("{}, ", size);

@@ -13,8 +13,8 @@ namespace troupe::detail {
 inline constexpr std::size_t max_safetensors_header = std::size_t{16} << 20;
 inline constexpr std::string_view metadata_key = "__metadata__";
 /// By `DType`.
-inline constexpr std::array<std::string_view, 10> safetensors_types{
-    "BOOL", "U8", "I8", "I16", "I32", "I64", "F16", "BF16", "F32", "F64"};
+inline constexpr std::array<std::string_view, 12> safetensors_types{
+    "BOOL", "U8", "I8", "I16", "I32", "I64", "F16", "BF16", "F32", "F64", "F8_E4M3", "F8_E5M2"};
 
 /// The type and the shape of each array, by name.
 using ArrayForms = std::map<std::string, std::pair<DType, Shape>>;

@@ -184,6 +184,11 @@ Future<OptimizerStats> DataParallel::stats() const {
 
 RecordingStats DataParallel::recording_stats() const { return trainer().recordings.stats(); }
 
+std::vector<ProductChoice> DataParallel::fp8_products() const {
+  const auto turn = trainer().take_turn();
+  return {trainer_->products().begin(), trainer_->products().end()};
+}
+
 std::string DataParallel::dump() const { return trainer().recordings.dump(); }
 
 ClearedError DataParallel::clear_error() {

@@ -90,6 +90,7 @@ Future<MetricMeans> Trainer::evaluate(const std::function<std::optional<Batch>()
 ScheduleDrawing Trainer::draw_schedule(const Batch& batch) {
   std::optional<PassClock> clock;
   ModelWatch watch;
+  watch.float8_least_size = watch_.float8_least_size;
   WeightUse use = optimizer.use;
   send_aside("draw_schedule", watch, [&](Lockstep* lockstep) {
     require_of("draw_schedule", !joins_batch_, "with whole_batch there is no schedule");

@@ -27,20 +27,42 @@ std::vector<std::vector<std::string>> seen_by(const Trainer::Model& model,
              "stages, tensor_workers, shard_weights, whole_batch and micro_batches need a model "
              "that is only a forward pass; "
              "for a hand-written backward pass, use `accumulate` or a Pipeline");
+  require_of(trainer_name, !options.fp8,
+             "fp8 needs a model that is only a forward pass; in a hand-written backward pass, use "
+             "quantize and scaled_matmul");
   return {{"*"}};
+}
+
+// Before anything is allocated.
+Group checked_for_float8(Group group, const DataParallelOptions& options) {
+  if (!options.fp8) return group;
+  require_of(trainer_name, options.compute == DType::bf16, "fp8 needs bf16 as the compute type");
+  require_of(trainer_name, options.fp8_least_size > 0, "fp8_least_size is {}; use 1 or more",
+             options.fp8_least_size);
+  for (const Worker& worker : group.workers()) {
+    const DeviceProperties& card = worker.properties();
+    require_of(trainer_name,
+               worker.backend() == Backend::host ||
+                   std::pair(card.compute_major, card.compute_minor) >= std::pair(8, 9),
+               "fp8 needs a GPU with 8-bit products, which is sm_89 or later, but {} is sm_{}{}",
+               card.name, card.compute_major, card.compute_minor);
+  }
+  return group;
 }
 
 }  // namespace
 
 Trainer::Trainer(Group group, const std::vector<Parameter>& parameters, Model model,
                  const DataParallelOptions& options)
-    : grid(std::move(group), seen_by(model, options), parameters, options),
+    : grid(checked_for_float8(std::move(group), options), seen_by(model, options), parameters,
+           options),
       model_(std::move(model)),
       batching_(options),
       records_(options.record),
       joins_batch_(options.whole_batch && grid.heads().size() > 1),
       reducer_(grid, /*learns=*/std::holds_alternative<LayeredModel>(model_)),
       rows_(grid.heads().size()) {
+  if (options.fp8) watch_.float8_least_size = options.fp8_least_size;
   for (const ModelState* state : grid.states) {
     Tensors own{state->compute, state->columns[FlatIndex::frozen_column], state->gradient};
     own.insert(own.end(), state->gradient_views.begin(), state->gradient_views.end());

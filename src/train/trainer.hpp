@@ -43,6 +43,8 @@ class Trainer {
   Future<MetricMeans> evaluate(const std::function<std::optional<Batch>()>& next);
   ScheduleDrawing draw_schedule(const Batch& batch);
 
+  const std::set<ProductChoice>& products() const { return watch_.products; }
+
   ClearedError clear_error();
   StateReader state(const CheckpointOptions& options);
   void restore(const NamedArrays& outline, const ArraySource& source);

@@ -50,9 +50,7 @@ Tensor linear_on_group(const Call& call, const Tensor& x, const Tensor& weight, 
     const DType type = out.tensor().defined() ? out.tensor().dtype() : x.dtype();
     Tensor y = summed_product(call, rows, weight, /*inner=*/1, /*turns=*/true, {.dtype = type});
     if (bias.defined()) y = y + as_type(bias, type);
-    if (activation == Activation::relu) y = relu(y);
-    if (activation == Activation::gelu) y = gelu(y);
-    if (activation == Activation::sigmoid) y = sigmoid(y);
+    if (activation != Activation::none) y = activate(y, activation);
     return deliver(call, y, out);
   }
   const int last = x.rank() - 1;

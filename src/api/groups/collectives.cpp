@@ -40,6 +40,7 @@ std::vector<int> check_members(const Call& call, const GroupState& group, const 
 
 void check_op(const Call& call, ReduceOp op, const Tensor& sample) {
   if (op > ReduceOp::product) call.reject("{} is not a ReduceOp", static_cast<int>(op));
+  call.require_arithmetic(sample);
   if (op == ReduceOp::mean) call.require_floating(sample);
   if (sample.dtype() == DType::boolean && op == ReduceOp::sum)
     call.reject("bool cannot be summed; use max, or convert with cast");

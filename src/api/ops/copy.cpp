@@ -6,6 +6,7 @@
 
 #include "api/grad/traced_op.hpp"
 #include "api/ops/channel_order.hpp"
+#include "api/ops/float8.hpp"
 #include "api/ops/group_rules.hpp"
 #include "api/ops/map.hpp"
 
@@ -80,8 +81,10 @@ Tensor copy_any(const Call& call, const Tensor& to, Tensor from, bool to_is_new)
 // The rule of every copy. The output gradient is converted, moved and summed as its input needs.
 template <class Forward>
 Tensor traced_copy(const char* name, const Tensor& to, const Tensor& from, const Forward& forward) {
+  const bool has_gradient = from.defined() && detail::is_traced(from);
   detail::TracedOp op(name, {from}, {to});
   Tensor result = forward();
+  if (has_gradient && is_float8(result.dtype())) detail::refuse_lost_gradient(Call(name, {&from}));
   op.finish({result}, {}, [is_alike = result.shape() == from.shape()](detail::Backward& back) {
     const std::optional<double> constant = back.constant();
     constant&& is_alike ? back.give(0, *constant) : back.give(0, back.output_gradient());

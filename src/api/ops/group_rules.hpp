@@ -147,6 +147,8 @@ Tensor concatenate_on_group(const Call& call, const Tensors& tensors, int axis, 
 
 Tensor matmul_on_group(const Call& call, const Tensor& a, const Tensor& b,
                        const MatmulOptions& options, DType type, const Into& out);
+/// For any but `Activation::none`.
+Tensor activate(const Tensor& x, Activation activation, const Into& out = {});
 Tensor linear_on_group(const Call& call, const Tensor& x, const Tensor& weight, const Tensor& bias,
                        Activation activation, const Into& out);
 

@@ -8,6 +8,7 @@
 #include "api/grad/traced_op.hpp"
 #include "api/ops/channel_order.hpp"
 #include "api/ops/group_rules.hpp"
+#include "core/float8.hpp"
 #include "kernels/numeric.hpp"
 
 namespace troupe::detail {
@@ -153,6 +154,13 @@ op::Constant constant_for(const Call& call, Scalar value, DType type) {
 }
 
 op::Constant element_for(const Call& call, Scalar value, DType type) {
+  if (is_float8(type)) {
+    const Float8Format format(type);
+    const std::uint8_t bits = format.encode(static_cast<float>(value.real()));
+    if (std::isfinite(format.decode(bits)) != std::isfinite(value.real()))
+      call.reject("{} is too large for {}; use a wider type", value.real(), to_string(type));
+    return {.integer = bits};
+  }
   if (type == DType::f16 && std::isfinite(value.real()) &&
       std::isinf(static_cast<float>(Half(static_cast<float>(value.real()))))) {
     call.reject("{} is too large for f16; use bf16 or f32", value.real());
@@ -182,6 +190,9 @@ Tensor map(const char* name, const FormulaTraits& formula, std::span<const MapAr
   for (std::size_t i = 0; i < arguments.size(); ++i) tensors[i] = arguments[i].tensor();
   const Call call(name, std::span(tensors).first(arguments.size()), {&out});
   op::Map op{.formula = formula.id, .type = common_type(call, formula, arguments, out)};
+  for (const Tensor* tensor : tensors) {
+    if (tensor != nullptr) call.require_arithmetic(*tensor);
+  }
   const Shape shape = common_shape(call, arguments, out);
   Tensor result = call.result(out, shape, formula.compares ? DType::boolean : op.type);
 

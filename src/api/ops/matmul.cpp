@@ -4,6 +4,7 @@
 #include <troupe/ops/views.hpp>
 
 #include "api/grad/traced_op.hpp"
+#include "api/ops/float8.hpp"
 #include "api/ops/group_rules.hpp"
 #include "api/ops/map.hpp"
 #include "core/matrix.hpp"
@@ -184,6 +185,7 @@ void product_backward(detail::Backward& back, Tensor dy, Shape of_a, Shape of_b,
 
 Tensor traced_matmul(const Tensor& a, const Tensor& b, const MatmulOptions& options,
                      const Into& out) {
+  if (auto y = detail::try_float8_product("matmul", a, b, {}, options, out)) return *std::move(y);
   detail::TracedOp op("matmul", {a, b, options.beta != 0 ? out.tensor() : Tensor()}, {out.tensor()},
                       {detail::if_traced(b, a), detail::if_traced(a, b)});
   Tensor y = matmul(a, b, options, out);
@@ -202,6 +204,15 @@ Tensor traced_matmul(const Tensor& a, const Tensor& b, const MatmulOptions& opti
 Tensor traced_linear(const Tensor& x, const Tensor& weight, const Tensor& bias,
                      Activation activation, const Into& out) {
   const Tensor right = weight.defined() && weight.rank() == 2 ? transpose(weight) : Tensor();
+  const bool is_plain = activation == Activation::none;
+  if (auto y = right.defined()
+                   ? detail::try_float8_product(
+                         "linear", x, right, bias,
+                         {.dtype = out.tensor().defined() ? std::optional(out.tensor().dtype())
+                                                          : std::nullopt},
+                         is_plain ? out : Into())
+                   : std::nullopt)
+    return is_plain ? *std::move(y) : detail::activate(*y, activation, out);
   // Its gradient needs the product itself.
   if (activation == Activation::gelu &&
       std::ranges::any_of(Tensors{x, weight, bias}, detail::is_traced)) {
@@ -224,6 +235,12 @@ Tensor traced_linear(const Tensor& x, const Tensor& weight, const Tensor& bias,
 }
 
 }  // namespace
+
+Tensor detail::activate(const Tensor& x, Activation activation, const Into& out) {
+  return activation == Activation::relu   ? relu(x, out)
+         : activation == Activation::gelu ? gelu(x, out)
+                                          : sigmoid(x, out);
+}
 
 Tensor matmul(const Tensor& a, const Tensor& b, const Into& out) {
   return matmul(a, b, MatmulOptions{}, out);

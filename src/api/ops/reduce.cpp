@@ -236,6 +236,7 @@ Tensor cumsum(const Tensor& x, int axis, const Into& out) {
   }
   const Call call("cumsum", {&x}, {&out});
   const Shape folded = geometry_of(call, x.shape(), axis).folded;
+  call.require_arithmetic(x);
   const DType type = is_floating(x.dtype()) ? x.dtype() : DType::i64;
   const detail::Output sums =
       call.output(call.total(out, x.shape(), type), folded, Call::Form::contiguous);

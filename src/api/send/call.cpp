@@ -9,6 +9,7 @@
 #include "api/send/recorder.hpp"
 #include "api/send/trace_mark.hpp"
 #include "core/matrix.hpp"
+#include "kernels/formulas.hpp"
 
 namespace troupe::detail {
 namespace {
@@ -42,6 +43,17 @@ void add_operand(Command& command, const Use& use) {
   if (use.access != Access::read) count_write(*state.storage);
   command.operands.push_back(state.storage->spec, state.type, use.access,
                              use.layout != nullptr ? *use.layout : state.layout);
+}
+
+// Any other kernel would take them for integers. The identity is how a tensor is filled.
+bool takes_float8(const Op& op) {
+  const auto is = [&]<class... Kinds>(Kinds... /*kinds*/) {
+    return (std::holds_alternative<Kinds>(op) || ...);
+  };
+  const auto* map = std::get_if<op::Map>(&op);
+  return map != nullptr ? map->formula == kernels::Formulas::id<kernels::formula::Identity>()
+                        : is(op::Copy{}, op::GatherRows{}, op::GatherAlong{}, op::Float8Cast{},
+                             op::Quantize{}, op::ScaledMatmul{});
 }
 
 }  // namespace
@@ -152,8 +164,15 @@ void Call::require_floating(const Tensor& tensor) const {
   }
 }
 
+void Call::require_arithmetic(const Tensor& tensor) const {
+  if (is_float8(tensor.dtype())) {
+    reject("{} is only for storage and scaled_matmul; convert with cast",
+           to_string(tensor.dtype()));
+  }
+}
+
 void Call::require_indices(const Tensor& tensor) const {
-  if (is_floating(tensor.dtype()) || tensor.dtype() == DType::boolean) {
+  if (!is_integer(tensor.dtype())) {
     reject("indices need an integer type, not {}; convert with cast", to_string(tensor.dtype()));
   }
 }
@@ -199,7 +218,7 @@ void Call::require_nearby(const Tensor& tensor) const {
 }
 
 std::size_t Call::bytes_of(const Shape& shape, DType type) const {
-  if (type > DType::f64) reject("{} is not a DType", static_cast<int>(type));
+  if (type > last_type) reject("{} is not a DType", static_cast<int>(type));
   auto bytes = static_cast<Index>(size_of(type));
   for (const Index size : shape) {
     if (size < 0) reject("the shape {} has a negative size", to_string(shape));
@@ -326,6 +345,10 @@ Command Call::command(std::span<const Use> uses) const {
 }
 
 void Call::run(const Op& op, std::span<const OpTensor> tensors, Index index_limit) const {
+  for (const OpTensor& each : tensors) {
+    if (is_float8(Handles::of(*each.tensor).type) && !takes_float8(op))
+      require_arithmetic(*each.tensor);
+  }
   const auto owner = [](const OpTensor& each) { return Handles::of(*each.tensor).worker(); };
   const bool local =
       std::ranges::all_of(tensors, [&](const OpTensor& each) { return owner(each) == worker_; });
@@ -353,7 +376,12 @@ void Call::run(const Op& op, std::span<const OpTensor> tensors, Index index_limi
 }
 
 void Call::copy(const Tensor& to, const Tensor& from) const {
-  if (to.count() != 0) run(op::Copy{}, {to, from});
+  if (to.count() == 0) return;
+  const DType out = Handles::of(to).type, in = Handles::of(from).type;
+  if (out == in || (!is_float8(out) && !is_float8(in))) return run(op::Copy{}, {to, from});
+  const Output converted = output(to, to.shape(), Form::contiguous);
+  run(op::Float8Cast{}, {converted.target, input(from, to.shape(), Form::contiguous)});
+  finish(converted);
 }
 
 void Call::send(std::shared_ptr<Task> task, std::optional<Use> use, std::size_t bytes) const {

@@ -87,6 +87,8 @@ class Call {
   /// The same for several, which it sorts, greatest first.
   std::vector<int> distinct_axes(std::span<const int> axes, int rank) const;
   void require_floating(const Tensor& tensor) const;
+  /// Refuses the 8-bit floats.
+  void require_arithmetic(const Tensor& tensor) const;
   void require_indices(const Tensor& tensor) const;
   void require_same_type(const Tensor& a, const Tensor& b) const;
   void require_shape(const Tensor& tensor, const Shape& shape, const char* what) const;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include <troupe/core/generator.hpp>
+#include <troupe/ops/float8.hpp>
 #include <troupe/tensor.hpp>
 
 namespace troupe::detail {
@@ -47,6 +48,9 @@ class ModelWatch {
 
   /// See `troupe::is_evaluating`.
   bool evaluates = false;
+  /// Set if large products are to be in 8 bits. `products` then gets each choice.
+  std::optional<std::int64_t> float8_least_size;
+  std::set<ProductChoice> products;
   /// Since `begin_call`.
   std::vector<UnevenLoss> uneven_losses;
   /// What all processes must have alike in this step. It joins the signature of each collective.

@@ -63,7 +63,8 @@ bool try_write_directly(Graph& graph, NodeRef node) {
     return false;
   const std::set<OperandRef> own = graph.uses_of(in.buffer.id);
   if (std::ranges::any_of(own, [&](OperandRef use) {
-        return use.node != node && use.node->as<op::Matmul>() == nullptr;
+        return use.node != node && use.node->as<op::Matmul>() == nullptr &&
+               use.node->as<op::ScaledMatmul>() == nullptr;
       }))
     return false;
   auto use = graph.uses_of(out.buffer.id).lower_bound({own.begin()->node, 0});

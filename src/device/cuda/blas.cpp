@@ -20,6 +20,7 @@ constexpr double largest_replayed = 1 << 30;
 cudaDataType_t cuda_type(DType type) {
   if (type == DType::f16) return CUDA_R_16F;
   if (type == DType::bf16) return CUDA_R_16BF;
+  if (is_float8(type)) return type == DType::e4m3 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
   return type == DType::f64 ? CUDA_R_64F : CUDA_R_32F;
 }
 
@@ -29,6 +30,13 @@ cublasComputeType_t compute_type(DType type, bool tf32) {
 }
 
 using MergedKind = op::MergedMatmul::Kind;
+
+// Two scales follow the views of a product of 8-bit floats.
+bool is_scaled(std::span<const View> all) { return is_float8(all[1].type); }
+
+std::span<const View> of_product_in(const op::MergedMatmul& merged, std::span<const View> all) {
+  return is_scaled(all) ? all.first(all.size() - 2) : merged.of_product(all);
+}
 
 cublasLtEpilogue_t epilogue_of(const op::MergedMatmul& merged, bool bias) {
   if (merged.kind == MergedKind::gelu_grad) return CUBLASLT_EPILOGUE_DGELU;
@@ -65,9 +73,13 @@ void set_addresses(const Operation& operation, const op::MergedMatmul& merged,
   const auto describe = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
     set(cublasLtMatmulDescSetAttribute, operation, attribute, value);
   };
-  const std::span<const View> views = merged.of_product(all);
+  const std::span<const View> views = of_product_in(merged, all);
   const View& other = merged.other(all);
   if (views.size() > 3) describe(CUBLASLT_MATMUL_DESC_BIAS_POINTER, views[3].data);
+  if (is_scaled(all)) {
+    describe(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, all[views.size()].data);
+    describe(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, all.back().data);
+  }
   if (merged.kind == MergedKind::gelu_grad || merged.writes_another()) {
     describe(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, other.data);
     describe(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, std::int64_t{other.size(2)});
@@ -142,7 +154,7 @@ cublasHandle_t Blas::bind(int handle, CudaQueue& stream) {
 
 Blas::Plan Blas::make_plan(cublasLtHandle_t handle, const op::MergedMatmul& merged,
                            std::span<const View> all) const {
-  const std::span<const View> views = merged.of_product(all);
+  const std::span<const View> views = of_product_in(merged, all);
   const DType type = views[1].type;
   const bool bias = views.size() > 3;
   cublasLtMatmulDesc_t operation = nullptr;
@@ -184,7 +196,7 @@ cublasStatus_t Blas::multiply(cublasLtHandle_t handle, const Plan& plan,
                               std::span<const View> all, std::span<std::byte> workspace,
                               cudaStream_t stream) {
   set_addresses(plan.operation, merged, all);
-  const std::span<const View> views = merged.of_product(all);
+  const std::span<const View> views = of_product_in(merged, all);
   const bool adds = merged.kind == MergedKind::adds;
   const View& added = adds ? all.back() : views[0];
   const double of_product = merged.product.alpha, of_added = adds ? 1 : merged.product.beta;
@@ -201,7 +213,7 @@ cublasStatus_t Blas::multiply(cublasLtHandle_t handle, const Plan& plan,
 
 Blas::Plan& Blas::plan_for(cublasLtHandle_t handle, const op::MergedMatmul& merged,
                            std::span<const View> all) {
-  const std::span<const View> views = merged.of_product(all);
+  const std::span<const View> views = of_product_in(merged, all);
   const op::Matmul& matmul = merged.product;
   Key key{views[0].size(0),
           views[0].size(1),
@@ -230,7 +242,7 @@ Blas::Plan& Blas::plan_for(cublasLtHandle_t handle, const op::MergedMatmul& merg
 
 bool Blas::try_matmul(cublasLtHandle_t handle, CudaQueue& stream, const op::MergedMatmul& merged,
                       std::span<const View> all, const View* lent) {
-  const std::span<const View> views = merged.of_product(all);
+  const std::span<const View> views = of_product_in(merged, all);
   const op::Matmul& matmul = merged.product;
   const bool bias = views.size() > 3;
   // cuBLASLt's GELU is only as exact as f32.
@@ -248,7 +260,8 @@ bool Blas::try_matmul(cublasLtHandle_t handle, CudaQueue& stream, const op::Merg
   };
   const double work =
       static_cast<double>(views[0].layout.count()) * static_cast<double>(views[1].size(2));
-  if (!replay_ || stream.in_graph() || merged.kind != MergedKind::none || work > largest_replayed) {
+  if (!replay_ || stream.in_graph() || merged.kind != MergedKind::none || is_scaled(all) ||
+      work > largest_replayed) {
     call(stream.stream());
     return true;
   }
@@ -267,6 +280,20 @@ bool Blas::try_merged(int handle, CudaQueue& stream, const op::MergedMatmul& mer
   const View& out = merged.of_product(views)[0];
   return alignment_of(merged.other(views)) >= std::max(alignment_of(out), 16U) &&
          out.size(2) % 8 == 0 && try_matmul(light_handle_at(handle), stream, merged, views);
+}
+
+bool Blas::try_scaled(int handle, CudaQueue& stream, const op::ScaledMatmul& product,
+                      std::span<const View> views) {
+  const LibraryCall in_blas;
+  const auto own = named(product, views);
+  // Beside an f32 result, cuBLASLt would read the bias as bf16.
+  return (own.bias == nullptr || is_half_type(own.out.type)) && own.a.size(2) % 16 == 0 &&
+         own.out.size(2) % 16 == 0 &&
+         std::ranges::all_of(views,
+                             [](const View& view) {
+                               return reinterpret_cast<std::uintptr_t>(view.data) % 16 == 0;
+                             }) &&
+         try_matmul(light_handle_at(handle), stream, {{.beta = product.adds ? 1.0 : 0.0}}, views);
 }
 
 void Blas::matmul(const RunOptions& options, CudaQueue& stream, const op::Matmul& matmul,

@@ -26,6 +26,9 @@ class Blas {
   /// False if cuBLASLt cannot do it in one call.
   bool try_merged(int handle, CudaQueue& stream, const op::MergedMatmul& merged,
                   std::span<const View> views);
+  /// False if cuBLASLt has no such product on this GPU, or for these sizes.
+  bool try_scaled(int handle, CudaQueue& stream, const op::ScaledMatmul& product,
+                  std::span<const View> views);
 
  private:
   using MatrixLayout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;

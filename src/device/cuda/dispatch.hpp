@@ -7,6 +7,7 @@
 #include "device/cuda/blas.hpp"
 #include "device/cuda/cudnn.hpp"
 #include "device/epilogue.hpp"
+#include "device/scaled_product.hpp"
 #include "kernels/formulas.hpp"
 
 namespace troupe::detail {
@@ -64,8 +65,18 @@ struct CudaDispatch {
     for_each_merged_op(products, views, queue.scratch(spare_bytes(products, views)),
                        std::bind_front(&CudaDispatch::run_part, this));
   }
+  void operator()(const op::ScaledMatmul& product) const {
+    if (blas.try_scaled(options.blas_handle, queue, product, views)) return;
+    const WidenedProduct widened(product, views);
+    widened.for_each_op(queue.scratch(widened.spare_bytes()),
+                        std::bind_front(&CudaDispatch::run_part, this));
+  }
   void run_part(const Op& part, std::span<const View> own) const {
     std::visit(CudaDispatch{queue, own, options, blas, cudnn, has_tensor_cores}, part);
+  }
+
+  void operator()(const op::Quantize& quantize) const {
+    if (!try_quantize(queue, quantize, views)) (*this)(kernels::PortableOp(quantize));
   }
 
   void operator()(const op::Combine& combine) const {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "device/epilogue.hpp"
+#include "device/scaled_product.hpp"
 #include "kernels/portable/portable.hpp"
 
 namespace troupe::detail {
@@ -103,6 +104,10 @@ void run_on_host(const Op& op, std::span<const View> views, Flag* flag) {
         } else if constexpr (std::is_same_v<Kind, op::ThinProducts>) {
           std::vector<std::byte> spare(spare_bytes(kind, views));
           for_each_merged_op(kind, views, spare.data(), run_part);
+        } else if constexpr (std::is_same_v<Kind, op::ScaledMatmul>) {
+          const WidenedProduct widened(kind, views);
+          std::vector<std::byte> spare(widened.spare_bytes());
+          widened.for_each_op(spare.data(), run_part);
         } else if constexpr (std::is_same_v<Kind, op::TopK>) {
           top_k_on_host(kernels::TopKRows(views));
         } else {

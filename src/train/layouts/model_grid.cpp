@@ -87,6 +87,7 @@ void require_same_model(const Group& group, const Settings& settings, const Stag
        {"bucket_bytes", std::to_string(options.bucket_bytes)},
        {"shard_optimizer or shard_weights",
         fmt::format("{}, {}", options.shard_optimizer, options.shard_weights)},
+       {"fp8 or fp8_least_size", std::to_string(options.fp8 ? options.fp8_least_size : 0)},
        {"whole_batch", fmt::to_string(options.whole_batch)},
        {"micro_batches or the schedule",
         options.shard_weights || spans_processes ? MicroBatching(options).description() : ""},
