@@ -58,20 +58,23 @@ struct CardLimits {
 };
 
 // The first token's log probability, beside the whole sequence's with no cache.
-void check_answer(const GenerationServer& server, const RandomLlama& llama) {
+void check_answer(const GenerationServer& server, const RandomLlama& llama,
+                  double tolerance = 0.25) {
   const Ids prompt = some_ids(700, 0);
   const TokenStream stream = server.submit(prompt, {.max_tokens = 1, .log_probabilities = true});
   const std::int32_t token = stream.get().at(0);
   const Tensor logits = llama.model(llama.weights, llama.worker.upload(prompt, {1, 700}));
   const Tensor all = log_softmax(cast(select(select(logits, 0, 0), 0, 699), DType::f32));
   const float wanted = select(all, 0, token).item<float>().get();
-  bench::require(std::abs(stream.log_probabilities()[0] - wanted) < 0.25, llama.name + "'s logits");
+  bench::require(std::abs(stream.log_probabilities()[0] - wanted) < tolerance,
+                 llama.name + "'s logits");
 }
 
-void measure_decoding(const RandomLlama& llama, std::int64_t clients, const CardLimits& card) {
+void measure_decoding(const RandomLlama& llama, std::int64_t clients, const CardLimits& card,
+                      bool fp8 = false) {
   const GenerationServer server({llama.worker}, llama.weights, llama.model,
-                                {.max_length = 1024, .cache_tokens = 1024 * clients});
-  check_answer(server, llama);
+                                {.max_length = 1024, .cache_tokens = 1024 * clients, .fp8 = fp8});
+  check_answer(server, llama, fp8 ? 1 : 0.25);
   bench::Samples seconds;
   for (int round = 0; round < 5; ++round) {
     // One prompt goes in each step, so all are answering once the last has begun.
@@ -88,7 +91,8 @@ void measure_decoding(const RandomLlama& llama, std::int64_t clients, const Card
   const std::string workload = fmt::format("decoding {}, {} clients", llama.name, clients);
   const double bytes =
       llama.weight_bytes() + (llama.token_bytes() * static_cast<double>(clients * cached));
-  bench::report(workload, "troupe", "us a step", seconds, 1e6 / timed_tokens);
+  bench::report(workload, fp8 ? "troupe fp8" : "troupe", "us a step", seconds, 1e6 / timed_tokens);
+  if (fp8) return;
   bench::report_one(workload, "its bytes, copied", "us a step", 1e6 * bytes / card.bytes);
   if (llama.name == "smol135m") llama.print_case(workload, {{cached, 1}});
 }
@@ -201,9 +205,12 @@ int main(int argc, char** argv) {
     };
     const RandomLlama llama1b = llama("llama1b", {16, 2048, 32, 8, 64, 8192, 128'256});
     if (wants("decoding")) {
-      for (const std::int64_t clients : {1, is_small ? 2 : 64})
-        measure_decoding(llama1b, clients, card);
-      measure_decoding(llama("llama8b", {32, 4096, 32, 8, 128, 14'336, 128'256, false}), 1, card);
+      const RandomLlama llama8b = llama("llama8b", {32, 4096, 32, 8, 128, 14'336, 128'256, false});
+      for (const bool fp8 : {false, true}) {
+        for (const std::int64_t clients : {1, is_small ? 2 : 64})
+          measure_decoding(llama1b, clients, card, fp8);
+        measure_decoding(llama8b, 1, card, fp8);
+      }
       measure_decoding(llama("smol135m", {30, 576, 9, 3, 64, 1536, 49'152}), 1, card);
     }
     if (wants("prompts")) measure_long_prompts(llama1b, is_small ? 1024 : long_prompt);

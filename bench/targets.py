@@ -111,6 +111,10 @@ def targets(results: Results) -> Iterator[Target]:
     for workload, eager_share in (("gpt2", 0.75), ("tiny", 0.12), ("llama", None)):
         yield between(workload, "troupe", "torch", at_most=eager_share)
 
+    for workload, share in (("llama1b", 0.8), ("gpt2", 1)):
+        yield between(workload, "troupe fp8", "troupe recorded", at_most=share)
+    yield between("decoding llama8b, 1 clients", "troupe fp8", "troupe", at_most=0.62)
+
     yield between("a frozen bf16 weight", "kept", "limit", at_most=1)
     yield between("large loss memory", "in pieces", "limit", at_most=1)
     yield between("large loss", "in pieces", "all logits", at_most=1.05)

@@ -137,6 +137,9 @@ struct GenerationServerOptions {
   /// Requests that begin alike share that part of the cache, and its work. From its own timing, a
   /// client can then tell that a prompt which it has guessed was sent before.
   bool share_prefixes = true;
+  /// Keeps the weights that only products read in e4m3, which halves their memory beside bf16. The
+  /// model sees and computes in its own type, as before.
+  bool fp8 = false;
 };
 
 /// Any thread may call it. Each step of a replica makes one token for each of its requests, and

@@ -68,6 +68,8 @@ bool try_attention(Queue& queue, const op::Attention& attention, std::span<const
 bool try_attention_grad(Queue& queue, const op::AttentionGrad& grad, std::span<const View> views,
                         Flag* flag);
 
+/// An `op::Float8Cast`. False unless it is from e4m3 to a half type, in whole aligned packs.
+bool try_widening(Queue& queue, std::span<const View> views);
 /// False unless the rows are bf16, and whole aligned packs.
 bool try_quantize(Queue& queue, const op::Quantize& quantize, std::span<const View> views);
 

@@ -1,6 +1,4 @@
-// Scales bf16 to 8-bit floats, and writes them and their transpose in one pass. Each thread turns a
-// square in its registers, and the block's tile passes through shared memory, so that both results
-// are written in whole cache lines.
+// Conversions between the half types and the 8-bit floats, at the memory's speed.
 #include <cuda_fp8.h>
 
 #include "kernels/cuda/common.cuh"
@@ -26,6 +24,8 @@ __device__ __forceinline__ SquareRow scaled_row(const Pack<BFloat16, square_side
   return result;
 }
 
+// The values and their transpose take one pass. Each thread turns a square in its registers, and
+// the block's tile passes through shared memory, so that both are written in whole cache lines.
 template <__nv_fp8_interpretation_t Format>
 __global__ void __launch_bounds__(block_threads)
     quantize_tiles(const __grid_constant__ QuantizeJob job, unsigned tiles_across) {
@@ -74,7 +74,44 @@ __global__ void __launch_bounds__(block_threads)
   }
 }
 
+template <class T>
+__global__ void __launch_bounds__(block_threads)
+    widen_packs(T* out, const std::uint8_t* in, Index count) {
+  follow_predecessor();
+  const Index at = global_thread() * pack_bytes;
+  if (at >= count) return;
+  const Pack<std::uint8_t, pack_bytes> given = load_pack<pack_bytes>(in + at);
+  Pack<float, pack_bytes> wide;
+#pragma unroll
+  for (int j = 0; j < pack_bytes; j += 2) {
+    __nv_fp8x2_storage_t pair = 0;
+    memcpy(&pair, &given.at[j], sizeof(pair));
+    const float2 values = __half22float2(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
+    wide.at[j] = values.x;
+    wide.at[j + 1] = values.y;
+  }
+  store_pack(out + at, narrow_pack<T>(wide));
+}
+
+template <class T>
+void launch_widening(Queue& queue, const View& out, const View& in) {
+  const Index count = in.layout.count();
+  launch_kernel(queue, widen_packs<T>,
+                {blocks_for(count / pack_bytes, block_threads), block_threads}, out.as<T>(),
+                in.as<std::uint8_t>(), count);
+}
+
 }  // namespace
+
+bool try_widening(Queue& queue, std::span<const View> views) {
+  const auto [out, in] = named(op::Float8Cast{}, views);
+  if (in.type != DType::e4m3 || !is_half_type(out.type) ||
+      !packs_align(in.data, in.type, in.layout.count(), pack_bytes) ||
+      !packs_align(out.data, out.type, 0, pack_bytes))
+    return false;
+  (out.type == DType::f16 ? launch_widening<Half> : launch_widening<BFloat16>)(queue, out, in);
+  return true;
+}
 
 bool try_quantize(Queue& queue, const op::Quantize& quantize, std::span<const View> views) {
   const QuantizeJob job(named(quantize, views));

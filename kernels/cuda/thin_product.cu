@@ -5,22 +5,29 @@
 // A block takes every so many *tiles* of 16 rows of weights. Its warps take turns along them, in
 // *slices*, which pass through a ring in shared memory. x stays there whole. A warp reads only the
 // slices that it has copied, so the block meets only to add up a tile's sums.
+//
+// The weights have the type `W`: that of x, or bytes of e4m3, which are widened in registers.
+#include "kernels/cuda/float8_pairs.cuh"
 #include "kernels/cuda/tensor_cores.cuh"
 #include "kernels/formulas.hpp"
 
 namespace troupe::detail::kernels {
 namespace {
 
-constexpr int tile_rows = 16, pack = 8, slice_length = 64;
-constexpr int slice_bytes = 2 * slice_length, slot_bytes = tile_rows * slice_bytes;
+constexpr int tile_rows = 16, pack = 8;
+constexpr int slice_bytes = 128, slot_bytes = tile_rows * slice_bytes;
 constexpr int ring_slots = 5;
-constexpr int warps = block_threads / warp_threads, round_length = warps * slice_length;
+constexpr int warps = block_threads / warp_threads;
+template <class W>
+constexpr int slice_length = slice_bytes / sizeof(W);
+template <class W>
+constexpr int round_length = warps * slice_length<W>;
 
-template <class T>
+template <class T, class W>
 struct ThinMatrix {
   T* out;
   /// A row for each column of the result.
-  const T* weights;
+  const W* weights;
   /// May be null.
   const T* bias;
   Index out_stride, weights_stride;
@@ -28,10 +35,10 @@ struct ThinMatrix {
   int first_tile = std::numeric_limits<int>::max();
 };
 
-template <class T>
+template <class T, class W>
 struct ThinJob {
   /// A spare pack keeps the rows of x on different banks.
-  TROUPE_SHARED int x_pitch() const { return (rounds * round_length * 2) + pack_bytes; }
+  TROUPE_SHARED int x_pitch() const { return (rounds * round_length<W> * 2) + pack_bytes; }
   /// The gain follows the rows.
   TROUPE_SHARED int x_bytes() const { return (rows + (gain != nullptr ? 1 : 0)) * x_pitch(); }
   /// Of all warps, for one tile.
@@ -41,7 +48,7 @@ struct ThinJob {
            ((sums() + (warps * rows)) * sizeof(float));
   }
 
-  std::array<ThinMatrix<T>, op::ThinProducts::most> matrices;
+  std::array<ThinMatrix<T, W>, op::ThinProducts::most> matrices;
   const T* x;
   /// These may be null.
   const T *gain, *added;
@@ -54,9 +61,9 @@ struct ThinJob {
   bool has_constant_weights;
 };
 
-template <class T>
+template <class T, class W>
 struct TilePlace {
-  __device__ __forceinline__ TilePlace(const ThinJob<T>& job, int tile)
+  __device__ __forceinline__ TilePlace(const ThinJob<T, W>& job, int tile)
       : matrix((tile >= job.matrices[1].first_tile ? 1 : 0) +
                (tile >= job.matrices[2].first_tile ? 1 : 0)),
         left((tile - job.matrices[matrix].first_tile) * (job.gates ? tile_rows / 2 : tile_rows)) {}
@@ -70,10 +77,10 @@ __device__ __forceinline__ int warp_number() {
 
 /// One warp's ring. Within a row of a slot, packs are shuffled by the row's number, which keeps
 /// them on different banks.
-template <class T>
+template <class T, class W>
 class WeightRing {
  public:
-  __device__ __forceinline__ explicit WeightRing(const ThinJob<T>& job)
+  __device__ __forceinline__ explicit WeightRing(const ThinJob<T, W>& job)
       : job_(job), slots_(dynamic_shared<std::byte>() + (warp_number() * ring_slots * slot_bytes)) {
     start_tile();
   }
@@ -86,8 +93,8 @@ class WeightRing {
       for (int i = 0; i < 4; ++i)
         start_copy<pack_bytes>(slot + place_of(own_row(i), own_pack()), rows_[i] + at_,
                                at_ < job_.length);
-      at_ += round_length;
-      if (at_ >= job_.rounds * round_length) {
+      at_ += round_length<W>;
+      if (at_ >= job_.rounds * round_length<W>) {
         tile_ += static_cast<int>(gridDim.x);
         if (tile_ < job_.tiles) start_tile();
       }
@@ -118,32 +125,34 @@ class WeightRing {
 
   // Rows past the end repeat the last.
   __device__ __forceinline__ void start_tile() {
-    const TilePlace<T> place(job_, tile_);
+    const TilePlace<T, W> place(job_, tile_);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const ThinMatrix<T>& matrix = job_.matrices[job_.gates ? i / 2 : place.matrix];
+      const ThinMatrix<T, W>& matrix = job_.matrices[job_.gates ? i / 2 : place.matrix];
       const auto row = static_cast<int>(own_row(job_.gates ? i % 2 : i));
       rows_[i] =
           matrix.weights + (min(place.left + row, matrix.columns - 1) * matrix.weights_stride);
     }
-    at_ = (warp_number() * slice_length) + static_cast<int>(own_pack() * pack);
+    at_ = (warp_number() * slice_length<W>)+static_cast<int>(own_pack() * pack_size<W>);
   }
 
-  const ThinJob<T>& job_;
+  const ThinJob<T, W>& job_;
   std::byte* slots_;
-  std::array<const T*, 4> rows_;
+  std::array<const W*, 4> rows_;
   int tile_ = static_cast<int>(blockIdx.x), at_ = 0, filled_ = 0;
 };
 
 /// x in shared memory. With a norm it is times the gain, and the sums are scaled at the end.
-template <class T>
+template <class T, class W>
 struct SharedRows {
   /// Calls `visit` with the first element of each of this lane's packs of a row.
   template <class Visit>
   __device__ __forceinline__ void each_own_pack(const Visit& visit) const {
+    constexpr int packs = slice_length<W> / pack;
 #pragma unroll 1
-    for (int round = lane_number() / 8; round < job.rounds; round += 4)
-      visit((round * round_length) + (warp_number() * slice_length) + (lane_number() % 8 * pack));
+    for (int round = lane_number() / packs; round < job.rounds; round += warp_threads / packs)
+      visit((round * round_length<W>)+(warp_number() * slice_length<W>)+(lane_number() % packs *
+                                                                         pack));
   }
   __device__ __forceinline__ T* row(int number) const {
     return reinterpret_cast<T*>(data + (number * job.x_pitch()));
@@ -183,26 +192,28 @@ struct SharedRows {
     __syncwarp();
   }
 
-  /// What this lane names to `load_matrices`, for 8 rows from `top` on, in the first round.
+  /// What this lane names to `load_matrices`, or beside bytes loads itself, for 8 rows from `top`
+  /// on, in the first round.
   __device__ __forceinline__ const std::byte* right_side(int top) const {
-    return reinterpret_cast<const std::byte*>(row(min(top + (lane_number() % 8), job.rows - 1)) +
-                                              (warp_number() * slice_length) +
-                                              (lane_number() / 8 * pack));
+    const int lane = lane_number();
+    return reinterpret_cast<const std::byte*>(
+        row(min(top + (is_half<W> ? lane % 8 : lane / 4), job.rows - 1)) +
+        (warp_number() * slice_length<W>)+(is_half<W> ? lane / 8 * pack : lane % 4 * 4));
   }
 
-  const ThinJob<T>& job;
+  const ThinJob<T, W>& job;
   std::byte* data;
 };
 
 /// The element of a tile's result that a thread makes, if any. Its operands load beside the
 /// weights.
-template <class T>
+template <class T, class W>
 class TileElement {
  public:
-  __device__ __forceinline__ TileElement(const ThinJob<T>& job, int tile) : job_(job) {
+  __device__ __forceinline__ TileElement(const ThinJob<T, W>& job, int tile) : job_(job) {
     if (row() >= job.rows || (job.gates && across() >= tile_rows / 2)) return;
-    const TilePlace<T> place(job, tile);
-    const ThinMatrix<T>& matrix = job.matrices[place.matrix];
+    const TilePlace<T, W> place(job, tile);
+    const ThinMatrix<T, W>& matrix = job.matrices[place.matrix];
     const int column = place.left + across();
     if (column >= matrix.columns) return;
     out_ = matrix.out + (row() * matrix.out_stride) + column;
@@ -220,11 +231,11 @@ class TileElement {
       for (int i = warps - 1; i > 0; --i) own.at[(i - 1) / 2] += own.at[i];
       return own.at[0];
     };
-    const float scale =
-        job_.gain == nullptr
-            ? job_.alpha
-            : rsqrtf(__fdividef(total(squares + (row() * warps)), static_cast<float>(job_.length)) +
-                     job_.epsilon);
+    const float scale = job_.gain == nullptr
+                            ? job_.alpha
+                            : job_.alpha * rsqrtf(__fdividef(total(squares + (row() * warps)),
+                                                             static_cast<float>(job_.length)) +
+                                                  job_.epsilon);
     sums += threadIdx.x * warps;
     float value = fmaf(scale, total(sums), widen(bias_));
     if (job_.epilogue == op::Epilogue::relu) value = formula::Relu::apply(value);
@@ -241,21 +252,62 @@ class TileElement {
     return static_cast<int>(threadIdx.x % tile_rows);
   }
 
-  const ThinJob<T>& job_;
+  const ThinJob<T, W>& job_;
   T* out_ = nullptr;
   /// The second bias, or the element to add.
   T bias_{}, other_{};
 };
 
-template <class T>
+/// Adds a slot's weights times the rows of x, which start `offset` bytes after `sides`.
+template <class T, class W>
+__device__ __forceinline__ void add_slot(std::array<std::array<float, 4>, 2>& sums,
+                                         const std::byte* slot,
+                                         const std::array<const std::byte*, 2>& sides, int offset,
+                                         int rows) {
+  using Ring = WeightRing<T, W>;
+  if constexpr (is_half<W>) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const std::array left{Ring::left_side(slot, 2 * half), Ring::left_side(slot, (2 * half) + 1)};
+#pragma unroll
+      for (int band = 0; band < 2; ++band) {
+        if (band == 1 && rows <= 8) break;
+        const Fragment right =
+            load_matrices<false>(sides[band] + offset + (half * slice_bytes / 2));
+        multiply<T>(sums[band], left[0], right[0], right[1]);
+        multiply<T>(sums[band], left[1], right[2], right[3]);
+      }
+    }
+  } else {
+    // A lane gets four adjacent weights, where the instruction expects two pairs apart. It takes
+    // the same four of x, which only changes the order of the sum.
+    Fragment bytes{};
+#pragma unroll
+    for (int step = 0; step < 8; ++step) {
+      if (step % 2 == 0) bytes = Ring::left_side(slot, step / 2);
+      const unsigned upper = bytes[step % 2 * 2], lower = bytes[(step % 2 * 2) + 1];
+      const Fragment left{widened_pair<T>(upper, 0), widened_pair<T>(lower, 0),
+                          widened_pair<T>(upper, 1), widened_pair<T>(lower, 1)};
+#pragma unroll
+      for (int band = 0; band < 2; ++band) {
+        if (band == 1 && rows <= 8) break;
+        const Pack<unsigned, 2> right =
+            load_pack<2>(reinterpret_cast<const unsigned*>(sides[band] + offset + (step * 32)));
+        multiply<T>(sums[band], left, right.at[0], right.at[1]);
+      }
+    }
+  }
+}
+
+template <class T, class W>
 __global__ void __launch_bounds__(block_threads, 2)
-    thin_product(const __grid_constant__ ThinJob<T> job) {
+    thin_product(const __grid_constant__ ThinJob<T, W> job) {
   // The next kernel then takes each place that comes free, and starts on its own weights.
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
 #endif
-  WeightRing<T> ring(job);
-  const SharedRows<T> x{job, dynamic_shared<std::byte>() + (warps * ring_slots * slot_bytes)};
+  WeightRing<T, W> ring(job);
+  const SharedRows<T, W> x{job, dynamic_shared<std::byte>() + (warps * ring_slots * slot_bytes)};
   auto* const sums = reinterpret_cast<float*>(x.data + job.x_bytes());
   float* const squares = sums + job.sums();
   const std::array sides{x.right_side(0), x.right_side(8)};
@@ -269,23 +321,12 @@ __global__ void __launch_bounds__(block_threads, 2)
 #pragma unroll 1
   for (int tile = static_cast<int>(blockIdx.x); tile < job.tiles;
        tile += static_cast<int>(gridDim.x)) {
-    const TileElement<T> element(job, tile);
+    const TileElement<T, W> element(job, tile);
     std::array<std::array<float, 4>, 2> own{};
 #pragma unroll 1
     for (int round = 0; round < job.rounds; ++round) {
       const std::byte* slot = ring.await_oldest();
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const std::array left{ring.left_side(slot, 2 * half), ring.left_side(slot, (2 * half) + 1)};
-#pragma unroll
-        for (int band = 0; band < 2; ++band) {
-          if (band == 1 && job.rows <= 8) break;
-          const Fragment right = load_matrices<false>(sides[band] + (round * round_length * 2) +
-                                                      (half * slice_bytes / 2));
-          multiply<T>(own[band], left[0], right[0], right[1]);
-          multiply<T>(own[band], left[1], right[2], right[3]);
-        }
-      }
+      add_slot<T, W>(own, slot, sides, round * round_length<W> * 2, job.rows);
       __syncwarp();
       ring.copy_next();
     }
@@ -303,29 +344,28 @@ __global__ void __launch_bounds__(block_threads, 2)
 
 using ThinViews = op::ViewsOf<op::ThinProducts>;
 
-template <class T>
-bool launch_if_it_fits(Queue& queue, const op::ThinProducts& products, const ThinViews& views,
-                       double alpha) {
+template <class T, class W>
+bool launch_if_it_fits(Queue& queue, const op::ThinProducts& products, const ThinViews& views) {
   const auto data = [](const View* view) { return view != nullptr ? view->as<T>() : nullptr; };
-  ThinJob<T> job{.matrices = {},
-                 .x = views.a->as<T>(),
-                 .gain = data(views.gain),
-                 .added = data(views.added),
-                 .x_stride = views.a->stride(1),
-                 .added_stride = views.added != nullptr ? views.added->stride(1) : 0,
-                 .rows = static_cast<int>(views.a->size(1)),
-                 .length = static_cast<int>(views.a->size(2)),
-                 .rounds = static_cast<int>(divide_up(views.a->size(2), round_length)),
-                 .tiles = 0,
-                 .alpha = static_cast<float>(alpha),
-                 .epsilon = static_cast<float>(products.epsilon),
-                 .epilogue = products.epilogue,
-                 .gates = products.ending == op::ThinProducts::Ending::gates,
-                 .has_constant_weights = products.has_constant_weights};
+  ThinJob<T, W> job{.matrices = {},
+                    .x = views.a->as<T>(),
+                    .gain = data(views.gain),
+                    .added = data(views.added),
+                    .x_stride = views.a->stride(1),
+                    .added_stride = views.added != nullptr ? views.added->stride(1) : 0,
+                    .rows = static_cast<int>(views.a->size(1)),
+                    .length = static_cast<int>(views.a->size(2)),
+                    .rounds = static_cast<int>(divide_up(views.a->size(2), round_length<W>)),
+                    .tiles = 0,
+                    .alpha = static_cast<float>(products.alpha),
+                    .epsilon = static_cast<float>(products.epsilon),
+                    .epilogue = products.epilogue,
+                    .gates = products.ending == op::ThinProducts::Ending::gates,
+                    .has_constant_weights = products.has_constant_weights};
   for (int i = 0; i < products.count; ++i) {
     const View *out = views.outs.at(i), &weights = *views.bs.at(i);
     job.matrices.at(i) = {data(out),
-                          weights.as<T>(),
+                          weights.as<W>(),
                           data(views.biases.at(i)),
                           out != nullptr ? out->stride(1) : 0,
                           weights.stride(2),
@@ -341,31 +381,34 @@ bool launch_if_it_fits(Queue& queue, const op::ThinProducts& products, const Thi
   if (on_sm == 0) return false;
   // All blocks have about as many tiles.
   const unsigned blocks = blocks_for(job.tiles, divide_up(job.tiles, on_sm * queue.sm_count()));
-  launch_kernel(queue, thin_product<T>, {blocks, block_threads, job.shared_bytes()}, job);
+  launch_kernel(queue, thin_product<T, W>, {blocks, block_threads, job.shared_bytes()}, job);
   return true;
 }
 
-bool try_launch(Queue& queue, const op::ThinProducts& products, const ThinViews& views,
-                double alpha) {
+bool try_launch(Queue& queue, const op::ThinProducts& products, const ThinViews& views) {
   const View& x = *views.a;
-  bool fits = x.size(2) % pack == 0 && x.stride(2) == 1 &&
+  const DType stored = views.bs[0]->type;
+  const auto weights_in_pack = static_cast<int>(pack_bytes / size_of(stored));
+  bool fits = x.size(2) % weights_in_pack == 0 && x.stride(2) == 1 &&
               x.layout.count() <= op::ThinProducts::most_elements &&
               packs_align(x.data, x.type, x.size(1) > 1 ? x.stride(1) : 0, pack) &&
               (views.gain == nullptr || packs_align(views.gain->data, x.type, 0, pack));
   for (const View* weights : std::span(views.bs).first(products.count)) {
     fits = fits && weights->stride(1) == 1 && weights->size(2) < Index{1} << 24 &&
-           packs_align(weights->data, x.type, weights->stride(2), pack);
+           packs_align(weights->data, stored, weights->stride(2), weights_in_pack);
   }
-  return fits &&
-         (x.type == DType::f16 ? launch_if_it_fits<Half>
-                               : launch_if_it_fits<BFloat16>)(queue, products, views, alpha);
+  const auto launch = [&]<class T>(T) {
+    return stored == x.type ? launch_if_it_fits<T, T>(queue, products, views)
+                            : launch_if_it_fits<T, std::uint8_t>(queue, products, views);
+  };
+  return fits && (x.type == DType::f16 ? launch(Half{}) : launch(BFloat16{}));
 }
 
 }  // namespace
 
 bool has_tensor_core_code() {
   cudaFuncAttributes attributes{};
-  return cudaFuncGetAttributes(&attributes, thin_product<Half>) == cudaSuccess &&
+  return cudaFuncGetAttributes(&attributes, thin_product<Half, Half>) == cudaSuccess &&
          attributes.ptxVersion >= 80;
 }
 
@@ -373,17 +416,18 @@ bool try_thin_product(Queue& queue, const op::Matmul& matmul, std::span<const Vi
   const auto [out, x, weights, bias] = named(matmul, views);
   const Index length = x.size(2);
   // cuBLASLt is faster where short rows would leave warps idle, or few columns would leave SMs so.
+  // But it would need 8-bit weights widened first.
   const bool pays = out.size(0) == 1 && out.size(1) <= op::ThinProducts::most_rows &&
-                    length >= 1024 && out.size(2) >= length / 8;
+                    ((length >= 1024 && out.size(2) >= length / 8) || weights.type != x.type);
   return pays && matmul.beta == 0 && matmul.alpha != 0 && is_half_type(x.type) &&
          out.type == x.type &&
-         try_launch(queue, {.epilogue = matmul.epilogue}, {{&out}, {&weights}, {bias}, &x},
-                    matmul.alpha);
+         try_launch(queue, {.epilogue = matmul.epilogue, .alpha = matmul.alpha},
+                    {{&out}, {&weights}, {bias}, &x});
 }
 
 bool try_thin_products(Queue& queue, const op::ThinProducts& products,
                        std::span<const View> views) {
-  return try_launch(queue, products, named(products, views), 1);
+  return try_launch(queue, products, named(products, views));
 }
 
 }  // namespace troupe::detail::kernels

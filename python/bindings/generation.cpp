@@ -56,10 +56,10 @@ std::shared_ptr<GenerationServer> make_generation_server(
     const std::optional<WeightsOrDict>& weights, std::string name,
     std::optional<std::int64_t> max_length, std::optional<std::int64_t> cache_tokens,
     std::int64_t max_batch, std::int64_t step_tokens, std::int64_t max_requests, WhenFull when_full,
-    bool share_prefixes) {
-  const GenerationServerOptions options{std::move(name), max_length,    cache_tokens,
-                                        max_batch,       step_tokens,   max_requests,
-                                        when_full,       share_prefixes};
+    bool share_prefixes, bool fp8) {
+  const GenerationServerOptions options{std::move(name), max_length,     cache_tokens,
+                                        max_batch,       step_tokens,    max_requests,
+                                        when_full,       share_prefixes, fp8};
   const auto* known = std::get_if<LanguageModel>(&model);
   if (known != nullptr && !weights)
     return start_server<GenerationServer>(replicas, *known, options);
@@ -151,6 +151,7 @@ void bind_generation(nb::module_& module) {
            "cache_tokens"_a = nb::none(), "max_batch"_a = usual.max_batch,
            "step_tokens"_a = usual.step_tokens, "max_requests"_a = usual.max_requests,
            enum_argument("when_full") = usual.when_full, "share_prefixes"_a = usual.share_prefixes,
+           "fp8"_a = usual.fp8,
            "`model` is a LanguageModel, or `model(weights, tokens, context)` returns logits.")
       .def("submit", submit_prompt, "prompt"_a, nb::kw_only(), "max_tokens"_a = nb::none(),
            "temperature"_a = nb::none(), "top_k"_a = nb::none(), "top_p"_a = nb::none(),

@@ -82,7 +82,7 @@ void for_each_merged_op(const op::ThinProducts& products, std::span<const View> 
   for (int i = 0; i < products.count; ++i) {
     std::vector parts{own.outs.at(i) != nullptr ? *own.outs.at(i) : second, a, *own.bs.at(i)};
     if (own.biases.at(i) != nullptr) parts.push_back(*own.biases.at(i));
-    run(op::Matmul{.epilogue = products.epilogue}, parts);
+    run(op::Matmul{.alpha = products.alpha, .epilogue = products.epilogue}, parts);
   }
   const auto map = [&](std::uint8_t id) { return op::Map{.formula = id, .type = out.type}; };
   if (own.added != nullptr)

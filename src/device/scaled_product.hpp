@@ -1,15 +1,65 @@
-// A product of 8-bit floats as separate ops, for where BLAS has none. bf16 holds each of their
-// values exactly, so only the order of the sums differs.
+// Products with 8-bit floats as separate ops, for where no kernel takes those. bf16 holds each of
+// their values exactly, so only the order of the sums differs.
 #pragma once
 
 #include <array>
 #include <span>
+#include <vector>
 
 #include "core/op.hpp"
 #include "kernels/formulas.hpp"
 #include "kernels/numeric.hpp"
 
 namespace troupe::detail {
+
+/// The bytes that a part of spare memory takes, so that the next is aligned.
+inline std::size_t spare_room(Index count, DType type) {
+  constexpr std::size_t alignment = 256;
+  return ((count * size_of(type)) + alignment - 1) / alignment * alignment;
+}
+
+/// For a `Matmul`, or an op made from some, whose b may be e4m3.
+class WidenedWeights {
+ public:
+  explicit WidenedWeights(std::span<const View> views) : views_(views) {}
+
+  /// 0 if there are none.
+  std::size_t spare_bytes() const {
+    std::size_t total = 0;
+    for (const View& view : views_) {
+      if (is_float8(view.type)) total += spare_room(span_of(view), type_of_a());
+    }
+    return total;
+  }
+
+  /// Calls `run` to convert each, and returns the views with those in their place.
+  template <class Run>
+  std::vector<View> convert(std::byte* spare, const Run& run) const {
+    std::vector wide(views_.begin(), views_.end());
+    for (View& view : wide) {
+      if (!is_float8(view.type)) continue;
+      std::array flat{view, view};
+      view.data = flat[0].data = spare;
+      view.type = flat[0].type = type_of_a();
+      flat[0].layout = flat[1].layout = Layout::row_major({span_of(view)});
+      run(op::Float8Cast{}, flat);
+      spare += spare_room(span_of(view), view.type);
+    }
+    return wide;
+  }
+
+ private:
+  static Index span_of(const View& view) {
+    const Range elements = view.layout.range(DType::u8);
+    return static_cast<Index>(elements.end - elements.begin);
+  }
+  /// It comes just before the first b.
+  DType type_of_a() const {
+    return std::prev(std::ranges::find(views_, DType::e4m3, &View::type))->type;
+  }
+
+  std::span<const View> views_;
+};
 
 class WidenedProduct {
  public:
@@ -61,8 +111,7 @@ class WidenedProduct {
 
  private:
   static std::size_t room_for(const View& view, DType type) {
-    constexpr std::size_t alignment = 256;
-    return ((view.layout.count() * size_of(type)) + alignment - 1) / alignment * alignment;
+    return spare_room(view.layout.count(), type);
   }
 
   bool adds_;

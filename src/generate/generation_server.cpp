@@ -9,8 +9,8 @@
 
 #include "api/internal.hpp"
 #include "core/start_thread.hpp"
-#include "generate/side_by_side.hpp"
 #include "generate/step_loop.hpp"
+#include "generate/weight_storage.hpp"
 #include "serve/weights.hpp"
 
 namespace troupe {
@@ -48,6 +48,8 @@ class GenerationServer::State {
       if (known == nullptr && loops_.empty()) require_separate_tokens(placed, options_.name);
       vocabulary_ = outline.vocabulary;
       put_side_by_side(placed);
+      require(!options_.fp8 || try_narrowing_weights(placed),
+              "fp8 finds no weight of f16, bf16 or f32 that only products read");
       loops_.emplace_back(desk, loops_.size(), options_.name,
                           detail::StepRunner(placed, outline, limits, max_length, options_.name),
                           limits);

@@ -36,7 +36,7 @@ def test_no_op_takes_them_for_integers(runtime, worker, is_split):
         wide, places = (troupe.distribute(x, runtime.world(), 0) for x in (wide, places))
     narrow, compared = troupe.cast(wide, troupe.e4m3), set()
     for name, op in vars(troupe).items():
-        if isinstance(op, type) or not callable(op) or name in NOT_COMPARABLE:
+        if isinstance(op, type) or not callable(op) or name[0] == "_" or name in NOT_COMPARABLE:
             continue
         for rest in ([], [0], [1], [0, 1], [1, places], [places], ["same"], [[1, 1]]):
 

@@ -113,6 +113,12 @@ Tensor product(const Call& call, const Tensor& a, const Tensor& b, const Tensor&
     right = stacked(call, b, g.batch, g.k, g.n);
   }
 
+  double alpha = options.alpha;
+  if (const auto& narrowed = detail::Handles::of(right).storage->narrowed) {
+    alpha *= narrowed->scale;
+    right = detail::view_of(narrowed->values, detail::layout_of(right));
+  }
+
   const Shape folded{left.size(0), g.m, g.n};
   detail::Output output = call.output(result, folded, Call::Form::matrices);
   if (detail::blas_matrix(detail::layout_of(output.target)).transposed) {
@@ -128,7 +134,7 @@ Tensor product(const Call& call, const Tensor& a, const Tensor& b, const Tensor&
   }
   const std::array<detail::OpTensor, 4> tensors{output.target, left, right, offsets};
   call.run(
-      detail::op::Matmul{options.alpha, options.beta,
+      detail::op::Matmul{alpha, options.beta,
                          options.tf32.value_or(call.runtime().shared.options().tf32), epilogue},
       std::span(tensors).first(bias.defined() ? 4 : 3));
   return call.finish(output);

@@ -57,6 +57,26 @@ std::vector<std::vector<std::size_t>> BatchTrace::siblings_among(const Tensors& 
   return lots;
 }
 
+std::vector<std::vector<std::size_t>> BatchTrace::only_multiplied_among(const Tensors& weights) {
+  std::map<BufferId, bool> is_only_multiplied;
+  for (const Node& node : batch_recorder().recording.nodes) {
+    for (std::size_t i = 0; i < node.operands.size(); ++i) {
+      const bool is_right_side = node.as<op::Matmul>() != nullptr && i == 2;
+      is_only_multiplied.try_emplace(node.operands[i].buffer.id, true).first->second &=
+          is_right_side;
+    }
+  }
+  std::map<BufferId, std::vector<std::size_t>> by_storage;
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    const BufferId id = Handles::of(weights[i]).storage->spec.id;
+    if (is_only_multiplied[id]) by_storage[id].push_back(i);
+  }
+  std::vector<std::vector<std::size_t>> lots;
+  lots.reserve(by_storage.size());
+  for (auto& [id, lot] : by_storage) lots.push_back(std::move(lot));
+  return lots;
+}
+
 BatchTrace::BatchTrace(std::size_t first, const Tensors& inputs, const Tensor& starts,
                        const Tensor& positions, const Tensors& outputs) {
   const Recording& recording = batch_recorder().recording;

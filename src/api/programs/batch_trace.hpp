@@ -19,6 +19,9 @@ class BatchTrace {
   /// The lots of these plain tensors that the products so far multiply by one input, or add to
   /// those products, by their numbers. It leaves out tensors that share a storage.
   static std::vector<std::vector<std::size_t>> siblings_among(const Tensors& weights);
+  /// The lots of these plain tensors that share a storage which the ops so far read only as the
+  /// right side of products.
+  static std::vector<std::vector<std::size_t>> only_multiplied_among(const Tensors& weights);
   /// `inputs` and `outputs` have a row for each row or token of the batch, or an output has one for
   /// each sequence. `starts` and `positions` are undefined for a model of rows.
   BatchTrace(std::size_t first, const Tensors& inputs, const Tensor& starts,

@@ -35,8 +35,15 @@ std::optional<Layout> in_form(const Tensor& tensor, const Shape& shape, Call::Fo
   return fits ? layout : std::nullopt;
 }
 
+[[noreturn]] void refuse_stand_in() {
+  throw Error(ErrorCode::invalid_argument,
+              "GenerationServer: with fp8, a weight that one token only multiplies by is kept in 8 "
+              "bits, so nothing else can read it; use each in one way for any number of tokens");
+}
+
 void add_operand(Command& command, const Use& use) {
   const TensorState& state = Handles::of(*use.tensor);
+  if (state.storage->narrowed) refuse_stand_in();
   if (state.storage->is_held.load(std::memory_order_relaxed))
     refuse_if_held(command.name, *use.tensor);
   state.storage->note_named();
@@ -53,7 +60,7 @@ bool takes_float8(const Op& op) {
   const auto* map = std::get_if<op::Map>(&op);
   return map != nullptr ? map->formula == kernels::Formulas::id<kernels::formula::Identity>()
                         : is(op::Copy{}, op::GatherRows{}, op::GatherAlong{}, op::Float8Cast{},
-                             op::Quantize{}, op::ScaledMatmul{});
+                             op::Quantize{}, op::ScaledMatmul{}, op::Matmul{});
 }
 
 }  // namespace
@@ -402,6 +409,7 @@ void refuse_if_held(const char* name, const Tensor& tensor) {
 
 Operand operand_of(const Use& use) {
   const TensorState& state = Handles::of(*use.tensor);
+  if (state.storage->narrowed) refuse_stand_in();
   return {state.storage->spec, state.type, use.access,
           use.layout != nullptr ? *use.layout : state.layout};
 }

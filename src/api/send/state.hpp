@@ -56,6 +56,12 @@ class RuntimeState {
 
 using RuntimePtr = std::shared_ptr<RuntimeState>;
 
+/// A storage's elements in e4m3, and what they are to be multiplied by.
+struct Narrowed {
+  Tensor values;
+  double scale;
+};
+
 /// Users' handles are the only references to this. Commands name it by its id.
 struct Storage {
   Storage(RuntimePtr runtime, const BufferSpec& spec) : runtime(std::move(runtime)), spec(spec) {}
@@ -84,6 +90,8 @@ struct Storage {
   mutable bool closed_to_peers = false;
   /// Null unless the memory is wrapped. It is set as early.
   mutable std::unique_ptr<WrappedMemory::Range> wrapped;
+  /// If this is set, the storage itself holds nothing. See api/ops/narrowed.hpp.
+  mutable std::unique_ptr<const Narrowed> narrowed;
   /// How many tapes have saved a part of it. While any has, each write raises the version.
   mutable std::atomic<int> watchers{0};
   mutable std::atomic<std::uint32_t> version{0};

@@ -88,9 +88,12 @@ class Words {
     } else if constexpr (count == 6) {
       const auto& [a, b, c, d, e, f] = value;
       add_all(a, b, c, d, e, f);
-    } else {
+    } else if constexpr (count == 7) {
       const auto& [a, b, c, d, e, f, g] = value;
       add_all(a, b, c, d, e, f, g);
+    } else {
+      const auto& [a, b, c, d, e, f, g, h] = value;
+      add_all(a, b, c, d, e, f, g, h);
     }
   }
 

@@ -64,7 +64,7 @@ std::optional<ThinNode> ThinNode::of(const Node& node) {
   const auto* thin = node.as<op::ThinProducts>();
   if (product != nullptr) {
     const auto own = named(*product, node.operands);
-    if (product->alpha != 1 || product->beta != 0 || own.out.type != own.a.type ||
+    if (product->alpha == 0 || product->beta != 0 || own.out.type != own.a.type ||
         !suits_thin_kernel(own.a, own.b))
       return std::nullopt;
   } else if (thin == nullptr) {
@@ -73,7 +73,8 @@ std::optional<ThinNode> ThinNode::of(const Node& node) {
   ThinNode result{node};
   result.op = product == nullptr ? *thin
                                  : op::ThinProducts{.biases = node.operands.size() > 3 ? 1U : 0U,
-                                                    .epilogue = product->epilogue};
+                                                    .epilogue = product->epilogue,
+                                                    .alpha = product->alpha};
   const auto a = node.operands.begin() + result.op.outputs().count,
              last = a + 1 + result.op.count + std::popcount(result.op.biases);
   result.outs.assign(node.operands.begin(), a);
@@ -88,6 +89,7 @@ bool ThinNode::try_join(const ThinNode& other) {
     return each.op.ending == Ending::apart && !each.op.normalises;
   };
   if (!is_plain(*this) || !is_plain(other) || op.epilogue != other.op.epilogue ||
+      op.alpha != other.op.alpha || bs[0].type != other.bs[0].type ||
       op.count + other.op.count > op::ThinProducts::most || a.buffer.id != other.a.buffer.id ||
       !a.layout.same_places(other.a.layout))
     return false;

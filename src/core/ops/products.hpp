@@ -11,6 +11,7 @@ enum class Epilogue : std::uint8_t { none, relu, gelu };
 
 /// out is [batch, m, n], a [batch, m, k], b [batch, k, n], and a bias [n] and contiguous.
 /// Each matrix has adjacent columns or adjacent rows; out has adjacent columns. k is not 0.
+/// b has the type of a, or is e4m3.
 struct Matmul {
   double alpha = 1;
   double beta = 0;
@@ -60,7 +61,7 @@ struct MergedMatmul {
 };
 
 /// Products of a half type that share their a, which has few rows, and the ops next to them. Each
-/// has the operands of a `Matmul` with one batch and neither alpha nor beta. So few rows leave the
+/// has the operands of a `Matmul` with one batch and no beta. So few rows leave the
 /// time of a launch beside that of reading b, and a recorded program makes one launch of them all.
 struct ThinProducts {
   static constexpr int most = 3, most_rows = 16;
@@ -86,6 +87,8 @@ struct ThinProducts {
   double epsilon = 0;
   /// The program writes no b, so those can be read before its earlier ops have ended.
   bool has_constant_weights = false;
+  /// Of all. Every b has one type.
+  double alpha = 1;
 
   Outputs outputs() const { return {.count = ending == Ending::gates ? 1 : count}; }
 

@@ -52,16 +52,18 @@ struct CudaDispatch {
   }
 
   void operator()(const op::Matmul& matmul) const {
-    if (!has_tensor_cores || !try_thin_product(queue, matmul, views))
-      blas.matmul(options, queue, matmul, views);
+    if (has_tensor_cores && try_thin_product(queue, matmul, views)) return;
+    if (!try_with_widened_weights(matmul)) blas.matmul(options, queue, matmul, views);
   }
 
   void operator()(const op::MergedMatmul& merged) const {
+    if (try_with_widened_weights(merged)) return;
     if (blas.try_merged(options.blas_handle, queue, merged, views)) return;
     for_each_merged_op(merged, views, std::bind_front(&CudaDispatch::run_part, this));
   }
   void operator()(const op::ThinProducts& products) const {
     if (has_tensor_cores && try_thin_products(queue, products, views)) return;
+    if (try_with_widened_weights(products, spare_bytes(products, views))) return;
     for_each_merged_op(products, views, queue.scratch(spare_bytes(products, views)),
                        std::bind_front(&CudaDispatch::run_part, this));
   }
@@ -71,10 +73,25 @@ struct CudaDispatch {
     widened.for_each_op(queue.scratch(widened.spare_bytes()),
                         std::bind_front(&CudaDispatch::run_part, this));
   }
+  /// False if none is in 8 bits. The op itself uses the first `reserved` bytes of the scratch
+  /// space.
+  template <class Kind>
+  bool try_with_widened_weights(const Kind& op, std::size_t reserved = 0) const {
+    const WidenedWeights weights(views);
+    const std::size_t bytes = weights.spare_bytes(),
+                      first = spare_room(static_cast<Index>(reserved), DType::u8);
+    if (bytes == 0) return false;
+    run_part(op, weights.convert(queue.scratch(first + bytes) + first,
+                                 std::bind_front(&CudaDispatch::run_part, this)));
+    return true;
+  }
   void run_part(const Op& part, std::span<const View> own) const {
     std::visit(CudaDispatch{queue, own, options, blas, cudnn, has_tensor_cores}, part);
   }
 
+  void operator()(const op::Float8Cast& cast) const {
+    if (!try_widening(queue, views)) (*this)(kernels::PortableOp(cast));
+  }
   void operator()(const op::Quantize& quantize) const {
     if (!try_quantize(queue, quantize, views)) (*this)(kernels::PortableOp(quantize));
   }

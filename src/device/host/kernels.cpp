@@ -98,7 +98,10 @@ void run_on_host(const Op& op, std::span<const View> views, Flag* flag) {
         } else if constexpr (std::is_same_v<Kind, op::Reduce>) {
           reduce_on_host(kind, views);
         } else if constexpr (std::is_same_v<Kind, op::Matmul>) {
-          matmul_on_host(kind, views);
+          const WidenedWeights weights(views);
+          std::vector<std::byte> spare(weights.spare_bytes());
+          spare.empty() ? matmul_on_host(kind, views)
+                        : matmul_on_host(kind, weights.convert(spare.data(), run_part));
         } else if constexpr (std::is_same_v<Kind, op::MergedMatmul>) {
           for_each_merged_op(kind, views, run_part);
         } else if constexpr (std::is_same_v<Kind, op::ThinProducts>) {

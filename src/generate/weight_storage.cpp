@@ -1,10 +1,11 @@
-// It learns from a recording of the model which products share an input.
-#include "generate/side_by_side.hpp"
+// It learns from a recording of the model how each weight is used.
+#include "generate/weight_storage.hpp"
 
 #include <troupe/troupe.hpp>
 
 #include "api/distributed/shares.hpp"
 #include "api/internal.hpp"
+#include "api/ops/narrowed.hpp"
 #include "api/programs/batch_trace.hpp"
 
 namespace troupe::detail {
@@ -25,9 +26,10 @@ void move_together(Tensors& parts, const std::vector<std::size_t>& lot) {
   }
 }
 
-}  // namespace
-
-void put_side_by_side(PlacedModel& model) {
+// `find` gets the weights' parts while the model is recorded, and `change` each lot that it
+// returns.
+template <class Find, class Change>
+void change_lots(PlacedModel& model, const Find& find, const Change& change) {
   const PrivateFailures thrown_here;
   NamedTensors all = model.weights.all();
   Tensors parts;
@@ -41,13 +43,13 @@ void put_side_by_side(PlacedModel& model) {
   record([&] {
     ModelOutline unused;
     logits_of_rows(model, zero, zero, unused);
-    lots = BatchTrace::siblings_among(parts);
+    lots = find(parts);
   });
 
   // Or the old ones would stay until the end.
   model.weights = NamedTensors();
   for (const std::vector<std::size_t>& lot : lots) {
-    move_together(parts, lot);
+    change(parts, lot);
     for (const std::size_t number : lot) {
       Tensor& weight = *owners[number];
       const auto first = parts.begin() + (std::ranges::find(owners, &weight) - owners.begin());
@@ -55,6 +57,24 @@ void put_side_by_side(PlacedModel& model) {
     }
   }
   model.weights = std::move(all);
+}
+
+}  // namespace
+
+void put_side_by_side(PlacedModel& model) {
+  change_lots(model, BatchTrace::siblings_among, move_together);
+}
+
+bool try_narrowing_weights(PlacedModel& model) {
+  bool has_any = false;
+  change_lots(model, BatchTrace::only_multiplied_among,
+              [&](Tensors& parts, const std::vector<std::size_t>& lot) {
+                std::vector<Tensor*> sharers;
+                sharers.reserve(lot.size());
+                for (const std::size_t number : lot) sharers.push_back(&parts[number]);
+                if (parts[lot[0]].dtype() != DType::f64 && try_narrowing(sharers)) has_any = true;
+              });
+  return has_any;
 }
 
 }  // namespace troupe::detail

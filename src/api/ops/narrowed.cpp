@@ -1,0 +1,30 @@
+// A stand-in's storage is never allocated, since no command names it.
+#include "api/ops/narrowed.hpp"
+
+#include <cmath>
+#include <numeric>
+
+#include <troupe/ops/float8.hpp>
+
+#include "api/send/call.hpp"
+
+namespace troupe::detail {
+
+bool try_narrowing(const std::vector<Tensor*>& tensors) {
+  const Tensor first = *tensors.at(0);
+  const auto count =
+      static_cast<Index>(Handles::of(first).storage->spec.bytes / size_of(first.dtype()));
+  // Rows of this length suit the kernels.
+  const Index columns = std::gcd(count, 4096);
+  const auto [values, scale] =
+      quantize(view_of(first, Layout::row_major({count / columns, columns})));
+  const float factor = scale.item<float>().get();
+  if (!std::isfinite(factor)) return false;
+  const Tensor stand_in = Call("quantize", {&first}).make({count}, first.dtype());
+  Handles::of(stand_in).storage->narrowed =
+      std::make_unique<const Narrowed>(Narrowed{values, factor});
+  for (Tensor* tensor : tensors) *tensor = view_of(stand_in, layout_of(*tensor));
+  return true;
+}
+
+}  // namespace troupe::detail
