@@ -17,16 +17,18 @@ struct StepDecision {
         norm(views.norm.as<float>()),
         latch(views.latch.as<float>()),
         rate(views.rate.as<float>()),
-        header(views.header.as<float>()),
-        numbers(views.header.layout.count()) {}
+        header(views.header.as<float>()) {}
 
   static TROUPE_SHARED bool is_usable(float x) { return x >= 0 && x < -least<float>(); }
 
-  TROUPE_SHARED void operator()(Index /*only*/) const {
+  /// Each call but the first adds up one number of the metrics.
+  TROUPE_SHARED void operator()(Index call) const {
     // All loads come first, so that they are in flight together.
     const float loss = header[0], items = header[1], length = *norm, pace = *rate;
-    const double loss_so_far = sums[0], items_so_far = sums[1];
-    const Index earlier = *steps, skipped = skipped_steps[0], in_a_row = skipped_steps[1];
+    const bool is_first = call == 0;
+    const double loss_so_far = is_first ? sums[0] : 0, items_so_far = is_first ? sums[1] : 0;
+    const Index earlier = is_first ? *steps : 0, skipped = is_first ? skipped_steps[0] : 0,
+                in_a_row = is_first ? skipped_steps[1] : 0;
     const bool healthy = *latch == 0;
 
     const float share = items == 0 ? 1 : 1 / items;
@@ -34,6 +36,10 @@ struct StepDecision {
     // AdamW keeps the gradient's square.
     const bool finite = is_usable(length * share) && is_usable(clipped * clipped) &&
                         is_usable(pace) && (items != 0 || loss == 0);
+    if (!is_first) {
+      if (healthy && finite) sums[call + 1] += header[call + 1];
+      return;
+    }
     *counts = healthy && finite;
     if (healthy) *mean_norm = length * share;
     if (healthy && !finite) skipped_steps[0] = skipped + 1;
@@ -42,7 +48,6 @@ struct StepDecision {
       *steps = earlier + 1;
       sums[0] = loss_so_far + loss;
       sums[1] = items_so_far + items;
-      for (Index i = 2; i < numbers; ++i) sums[i] += header[i];
     }
     scalars[0] = factor;
     scalars[1] = static_cast<float>(earlier + 1);
@@ -54,12 +59,12 @@ struct StepDecision {
   Index *steps, *skipped_steps;
   double *mean_norm, *sums;
   const float *norm, *latch, *rate, *header;
-  Index numbers;
 };
 
 template <class Machine>
 void run(Machine& machine, const op::DecideStep& options, Views views, Flag* /*flag*/) {
-  machine.each(1, StepDecision(options, named(options, views)));
+  const auto own = named(options, views);
+  machine.each(own.header.layout.count() - 1, StepDecision(options, own));
 }
 
 }  // namespace troupe::detail::kernels

@@ -152,8 +152,7 @@ Tensors Trainer::headers() const {
 }
 
 std::int64_t Trainer::header_size() const {
-  return grid.crosses_processes() && !metrics.is_closed ? MetricNames::largest_header
-                                                        : metrics.header_size();
+  return grid.crosses_processes() ? MetricNames::largest_header : metrics.header_size();
 }
 
 bool Trainer::send_model(const PlacedBatch& batch, const std::vector<std::int64_t>& joined_rows,

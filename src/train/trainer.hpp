@@ -81,7 +81,8 @@ class Trainer {
 
   /// By member, the gradient that has its header.
   Tensors headers() const;
-  /// Alike in every process.
+  /// Alike in every process, even before they have agreed on the metrics. It does not shrink then,
+  /// so the first step's program still serves.
   std::int64_t header_size() const;
   void send_step(const Batch& batch, std::optional<double> rate, Lockstep* lockstep);
   /// False if the first call of the model has vouched for the whole step. `joined_rows` is empty
