@@ -107,7 +107,7 @@ bool try_widening(Queue& queue, std::span<const View> views) {
   const auto [out, in] = named(op::Float8Cast{}, views);
   if (in.type != DType::e4m3 || !is_half_type(out.type) ||
       !packs_align(in.data, in.type, in.layout.count(), pack_bytes) ||
-      !packs_align(out.data, out.type, 0, pack_bytes))
+      !packs_align(out.data, out.type, 0, pack_size<Half>))
     return false;
   (out.type == DType::f16 ? launch_widening<Half> : launch_widening<BFloat16>)(queue, out, in);
   return true;

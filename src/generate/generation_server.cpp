@@ -49,7 +49,8 @@ class GenerationServer::State {
       vocabulary_ = outline.vocabulary;
       put_side_by_side(placed);
       require(!options_.fp8 || try_narrowing_weights(placed),
-              "fp8 finds no weight of f16, bf16 or f32 that only products read");
+              "fp8 finds no weight to convert. That takes one of f16, bf16 or f32 which is only "
+              "the right side of products, and whose values are finite and fit one scale");
       loops_.emplace_back(desk, loops_.size(), options_.name,
                           detail::StepRunner(placed, outline, limits, max_length, options_.name),
                           limits);

@@ -56,6 +56,7 @@ TEST_P(Float8, WhatIsTooLargeIsNeverClamped) {
   EXPECT_THAT(floats(cast(cast(x, DType::e5m2), DType::f32)),
               ElementsAre(448, 448, -without_end, without_end, nan));
   EXPECT_REJECTED(worker().full({2}, 500, DType::e4m3), "500 is too large for e4m3");
+  EXPECT_REJECTED(worker().full({2}, -without_end, DType::e4m3), "-inf is too large for e4m3");
 }
 
 TEST_P(Float8, TheyAreMovedFilledPrintedAndSaved) {

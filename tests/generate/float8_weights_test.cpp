@@ -72,6 +72,15 @@ TEST_P(Float8Weights, AnswerAsTheRoundedWeightsDoAtEverySize) {
   }
 }
 
+TEST_P(Float8Weights, OneWithAnOutlierStaysAsItIs) {
+  const NamedTensors weights = wide_weights(worker(), DType::f32, false);
+  fill_(select(weights.at("gate"), 0, 3), 1e6);
+  fill_(select(weights.at("down"), 1, 3), 0);
+  EXPECT_THAT(chances_from(serve_wide(worker(), weights, true)),
+              testing::Pointwise(testing::FloatNear(1e-4F),
+                                 chances_from(serve_wide(worker(), weights, false))));
+}
+
 TEST_P(Float8Weights, TakeAByteEach) {
   const NamedTensors weights = wide_weights(worker(), DType::bf16, false);
   const auto bytes_with = [&](bool fp8) {

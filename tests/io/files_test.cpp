@@ -71,7 +71,7 @@ TEST(DamagedFiles, GetAnErrorThatNamesTheFileAndTheCause) {
            {safetensors_with(entry("F32", "[4294967296,4294967296]", "[0,0]"), 0),
             "does not match"},
            {safetensors_with(entry("F32", "[-2]", "[0,8]"), 8), "negative"},
-           {safetensors_with(entry("F8_E4M3", "[4]", "[0,4]"), 4), "F8_E4M3"},
+           {safetensors_with(entry("F8_E8M0", "[4]", "[0,4]"), 4), "F8_E8M0"},
            {safetensors_with(R"({"__metadata__":{"a":1}})", 0), "map of strings"}}) {
     write_file(path, bytes);
     EXPECT_FAILS(file, SafetensorsFile(path).read_all(), path, cause);

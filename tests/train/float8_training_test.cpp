@@ -163,6 +163,23 @@ TEST_P(Float8Training, ItListsItsChoicesAndItsStateFitsATrainerWithout) {
   EXPECT_EQ(small.trainer.fp8_products()[1].reason, "it has fewer rows than fp8_least_size");
 }
 
+TEST_P(Float8Training, ALargeLossStaysInBf16InOnePieceOrMany) {
+  const auto loss = [&](const DataParallelOptions& options, std::size_t bytes) {
+    DataParallel trainer(
+        worker(), {{"w", drawn_matrix(worker(), {32, 32}, 1)}},
+        [&](const Weights& weights, const Tensors& shard) {
+          return linear_cross_entropy(shard[0], weights["w"], shard[1], {.logits_bytes = bytes});
+        },
+        options);
+    trainer.step({{cast(drawn_matrix(worker(), {32, 32}, 2), DType::bf16), worker().arange(0, 32)}},
+                 0.1);
+    EXPECT_EQ(trainer.fp8_products().size(), options.fp8 ? 1 : 0);
+    return trainer.take_loss().get();
+  };
+  for (const std::size_t bytes : {1024, 4096})
+    EXPECT_EQ(loss(with_float8(), bytes), loss({.compute = DType::bf16}, bytes));
+}
+
 TEST_P(Float8Training, OnlyAnInfinityOrNanSkipsAStep) {
   TwoLayers model(worker(), with_float8({.clip_norm = 1}));
   std::int64_t skipped = 0;
@@ -179,6 +196,8 @@ TEST_P(Float8Training, WhatCannotUseItIsRefused) {
   EXPECT_REJECTED(TwoLayers(worker(), {.fp8 = true}), "fp8 needs bf16");
   EXPECT_REJECTED(TwoLayers(worker(), {.compute = DType::bf16, .fp8 = true, .fp8_least_size = 0}),
                   "fp8_least_size is 0");
+  EXPECT_REJECTED(TwoLayers(worker(), {.buffers = {{"base", worker().zeros({2}, DType::e4m3)}}}),
+                  "the buffer base is e4m3");
   const auto by_hand = [](const Replica& /*replica*/, const Tensors& shard) { return shard[0]; };
   EXPECT_REJECTED(DataParallel(worker(), {{"w", worker().zeros({2})}}, by_hand, with_float8()),
                   "fp8 needs a model that is only a forward pass");

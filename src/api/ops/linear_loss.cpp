@@ -8,6 +8,8 @@
 #include "api/ops/group_rules.hpp"
 #include "api/ops/losses.hpp"
 #include "api/ops/map.hpp"
+#include "api/send/model_watch.hpp"
+#include "core/scope_exit.hpp"
 
 namespace troupe {
 namespace detail {
@@ -101,6 +103,16 @@ Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor&
   if (weight.rank() != 2 || x.rank() == 0 || x.size(-1) != weight.size(1))
     call.reject("the weight must be [classes, inputs], where inputs is the size of x's last axis");
   call.require_shape(labels, detail::axes_of(x.shape(), 0, x.rank() - 1), "the labels");
+  // Its pieces are never in 8 bits, and how many there are should not decide the precision.
+  detail::ModelWatch* model = detail::thread_choices().model;
+  const auto least_size =
+      model != nullptr ? std::exchange(model->float8_least_size, {}) : std::nullopt;
+  const detail::ScopeExit afterwards([&] {
+    if (least_size) model->float8_least_size = least_size;
+  });
+  if (least_size)
+    model->products.insert(
+        {weight.size(1), weight.size(0), false, "it is in linear_cross_entropy"});
   const std::size_t fitting =
       options.logits_bytes / std::max<std::size_t>(weight.size(0) * size_of(x.dtype()), 1);
   // Rows that are split over a group are in pieces already.

@@ -157,7 +157,8 @@ op::Constant element_for(const Call& call, Scalar value, DType type) {
   if (is_float8(type)) {
     const Float8Format format(type);
     const std::uint8_t bits = format.encode(static_cast<float>(value.real()));
-    if (std::isfinite(format.decode(bits)) != std::isfinite(value.real()))
+    if (const float stored = format.decode(bits); std::isnan(stored) != std::isnan(value.real()) ||
+                                                  std::isinf(stored) != std::isinf(value.real()))
       call.reject("{} is too large for {}; use a wider type", value.real(), to_string(type));
     return {.integer = bits};
   }

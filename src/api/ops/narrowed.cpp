@@ -1,14 +1,28 @@
 // A stand-in's storage is never allocated, since no command names it.
 #include "api/ops/narrowed.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 
+#include <troupe/ops/elementwise.hpp>
 #include <troupe/ops/float8.hpp>
+#include <troupe/ops/reduce.hpp>
 
 #include "api/send/call.hpp"
 
 namespace troupe::detail {
+namespace {
+
+// Below e4m3's least normal value, 2^-6, the steps no longer shrink. Until half of a bell curve is
+// there, that adds less error than the usual rounding.
+bool keeps_its_digits(const Tensor& tensor, float scale) {
+  const Tensor sizes = abs(tensor);
+  const Tensor spare = sum(sizes > 0) - (2 * sum(sizes >= scale * 0x1p-6));
+  return spare.item<Index>().get() <= 0;
+}
+
+}  // namespace
 
 bool try_narrowing(const std::vector<Tensor*>& tensors) {
   const Tensor first = *tensors.at(0);
@@ -19,7 +33,10 @@ bool try_narrowing(const std::vector<Tensor*>& tensors) {
   const auto [values, scale] =
       quantize(view_of(first, Layout::row_major({count / columns, columns})));
   const float factor = scale.item<float>().get();
-  if (!std::isfinite(factor)) return false;
+  if (!std::isfinite(factor) || !std::ranges::all_of(tensors, [&](const Tensor* each) {
+        return keeps_its_digits(*each, factor);
+      }))
+    return false;
   const Tensor stand_in = Call("quantize", {&first}).make({count}, first.dtype());
   Handles::of(stand_in).storage->narrowed =
       std::make_unique<const Narrowed>(Narrowed{values, factor});

@@ -166,6 +166,7 @@ std::vector<int> Call::distinct_axes(std::span<const int> axes, int rank) const 
 }
 
 void Call::require_floating(const Tensor& tensor) const {
+  require_arithmetic(tensor);
   if (!is_floating(tensor.dtype())) {
     reject("it needs a floating type, not {}; convert with cast", to_string(tensor.dtype()));
   }

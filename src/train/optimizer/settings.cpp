@@ -65,6 +65,9 @@ void check_names(const char* who, const std::vector<Parameter>& parameters,
   }
   for (const auto& [name, initial] : buffers) {
     require_of(who, initial.defined(), "the buffer {} has no tensor", name);
+    require_of(who, !is_float8(initial.dtype()),
+               "the buffer {} is {}, which cannot be compared or averaged; convert it with cast",
+               name, to_string(initial.dtype()));
     require_of(who, names.insert(name).second, "the name of the buffer {} is taken", name);
   }
 }
