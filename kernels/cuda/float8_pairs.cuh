@@ -19,7 +19,7 @@ __device__ __forceinline__ unsigned widened_pair(unsigned word, int half) {
   memcpy(static_cast<void*>(&factors), &bits, sizeof(bits));
   const Pair product = __hmul2(factors[0], factors[1]);
   unsigned result = 0;
-  memcpy(&result, &product, sizeof(result));
+  memcpy(&result, static_cast<const void*>(&product), sizeof(result));
   return result;
 }
 

@@ -33,6 +33,7 @@ struct QuantizeJob {
         transposed(views.transposed != nullptr ? views.transposed->as<std::uint8_t>() : nullptr),
         in(views.in.data),
         largest(views.largest.data),
+        // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): there is at least one.
         type((views.values != nullptr ? views.values : views.transposed)->type),
         in_type(views.in.type),
         rows(views.in.size(0)),

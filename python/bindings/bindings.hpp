@@ -75,6 +75,7 @@ inline Weights weights_of(const WeightsOrDict& given) {
 }
 
 using SplitOrAxis = std::variant<Split, int>;
+using Splits = nb::typed<nb::dict, std::string, SplitOrAxis>;
 inline Split split_of(const SplitOrAxis& given) {
   return std::visit([](const auto& each) { return Split(each); }, given);
 }

@@ -99,8 +99,6 @@ void make_layer(nb::pointer_and_handle<Layer> self, std::vector<std::string> wei
   callbacks.give_to(self.h);
 }
 
-using Splits = nb::typed<nb::dict, std::string, SplitOrAxis>;
-
 // In the dict's order, since the first match counts.
 std::vector<std::pair<std::string, Split>> rules_in(const std::optional<Splits>& splits) {
   std::vector<std::pair<std::string, Split>> rules;

@@ -79,8 +79,9 @@ void bind_language_model(nb::module_& module) {
       .def(
           "splits",
           [](Self self, int workers) {
-            const auto listed = self.splits(workers);
-            return std::map<std::string, Split>(listed.begin(), listed.end());
+            Splits in_order;
+            for (const auto& [name, split] : self.splits(workers)) in_order[name.c_str()] = split;
+            return in_order;
           },
           "workers"_a, "For a trainer's `distribute`, with so many tensor_workers.")
       .def(

@@ -1,6 +1,7 @@
 // The bits of the 8-bit floats. Both back ends use these functions.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <limits>
@@ -25,14 +26,14 @@ struct Float8Format {
              std::bit_cast<std::uint32_t>(counter());
     } else if (magnitude <= 0x7f800000) {
       code = (magnitude - rebias() + (1U << (shift - 1)) - 1 + (magnitude >> shift & 1)) >> shift;
-      if (code > first_not_finite) code = first_not_finite;
+      code = std::min(code, first_not_finite);
     }
     return static_cast<std::uint8_t>((bits >> 24 & sign) | code);
   }
 
   constexpr float decode(std::uint32_t bits) const {
     const std::uint32_t code = bits & ~sign;
-    float value = std::bit_cast<float>((code << (23 - fraction_bits)) + rebias());
+    auto value = std::bit_cast<float>((code << (23 - fraction_bits)) + rebias());
     if (code >> fraction_bits == 0) {
       value = std::bit_cast<float>(std::bit_cast<std::uint32_t>(counter()) + code) - counter();
     } else if (code >= first_not_finite) {

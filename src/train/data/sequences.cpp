@@ -84,8 +84,8 @@ class SequenceSource {
 std::vector<Row> best_fit(const Row& lengths, std::int64_t length) {
   Row order(lengths.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(),
-                           [&](std::int64_t sample) { return lengths[sample]; });
+  std::ranges::sort(order, {},
+                    [&](std::int64_t sample) { return std::pair(-lengths[sample], sample); });
   std::vector<Row> rows;
   std::multimap<std::int64_t, std::size_t> by_room;
   for (const std::int64_t sample : order) {

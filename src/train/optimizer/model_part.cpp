@@ -2,6 +2,7 @@
 #include "train/optimizer/model_part.hpp"
 
 #include <algorithm>
+#include <map>
 
 #include <troupe/troupe.hpp>
 
@@ -141,11 +142,12 @@ std::vector<std::span<const ModelPart>> stages_of(std::span<const ModelPart> par
 }
 
 ModelStates copies_of(std::span<const ModelPart> parts) {
-  ModelStates copies;
+  std::multimap<int, const ModelState*> by_replica;
   for (const ModelPart& part : parts) {
-    for (const ModelState& copy : part.copies) copies.push_back(&copy);
+    for (const ModelState& copy : part.copies) by_replica.emplace(copy.replica, &copy);
   }
-  std::ranges::stable_sort(copies, {}, &ModelState::replica);
+  ModelStates copies;
+  for (const auto& [replica, copy] : by_replica) copies.push_back(copy);
   return copies;
 }
 

@@ -33,8 +33,8 @@ UpdateRule Muon::rule() const {
   const auto update = [own = *this](const UpdateInputs& in) {
     detail::require_of("Muon", in.weights.rank() == 2,
                        "it updates only matrices; give the others a group with AdamW");
-    const double rows = static_cast<double>(in.weights.size(0)),
-                 columns = static_cast<double>(in.weights.size(1));
+    const auto rows = static_cast<double>(in.weights.size(0)),
+               columns = static_cast<double>(in.weights.size(1));
     const double scale = own.matches_adamw ? 0.2 * std::sqrt(std::max(rows, columns))
                                            : std::sqrt(std::max(1.0, rows / columns));
     const auto mixed = [&](const Tensor& old) {

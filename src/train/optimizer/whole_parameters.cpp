@@ -60,6 +60,7 @@ void update_piece(const Update& update, std::size_t section, std::size_t paramet
 void update_whole_parameters(std::span<const ModelPart> stage, std::size_t section,
                              const std::vector<std::vector<const Update*>>& updates) {
   std::vector<std::vector<BucketWindow>> windows;
+  windows.reserve(stage.size());
   for (std::size_t part = 0; part < stage.size(); ++part) {
     windows.push_back(windows_for(stage[part], stage[part].index->sections[section],
                                   updates.empty() ? std::vector<const Update*>() : updates[part]));
