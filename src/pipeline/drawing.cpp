@@ -1,4 +1,4 @@
-// Each pass takes as many columns as its time comes to.
+// Each pass takes as many columns as its time comes to, and at least one.
 #include "pipeline/drawing.hpp"
 
 #include <algorithm>
@@ -27,22 +27,25 @@ ScheduleDrawing detail::draw_passes(const PassOrder& order, std::vector<std::siz
   const auto column = [&](double time) {
     return static_cast<std::size_t>(std::lround(time * scale));
   };
-  std::vector<std::string> lines(order.places, std::string(column(drawing.length), '.'));
+  std::vector<std::string> lines(order.places);
   std::vector<double> held(order.places);
   for (const Pass& pass : order.passes) {
     const int place = pass.stage % order.places;
     std::string label = fmt::format("{}{}{}", "FBIW"[static_cast<int>(pass.kind)], pass.micro_batch,
                                     std::string(pass.stage / order.places, '\''));
-    const std::size_t width = column(pass.end) - column(pass.start);
+    std::string& line = lines[place];
+    line.resize(std::max(line.size(), column(pass.start)), '.');
+    const std::size_t width = std::max(column(pass.end), line.size() + 1) - line.size();
     if (label.size() > width) label.resize(1);
     label.resize(width, '-');
-    lines[place].replace(column(pass.start), width, label);
+    line += label;
     held[place] += pass.is_forward() ? 1 : pass.gives_weights() ? -1 : 0;
     drawing.peak_micro_batches[place] =
         std::max(drawing.peak_micro_batches[place], held[place] / order.chunks);
   }
+  const std::size_t columns = std::ranges::max(lines, {}, &std::string::size).size();
   for (int place = 0; place < order.places; ++place) {
-    drawing.text += fmt::format("stage {:<2} {}  holds {:.3g}", place, lines[place],
+    drawing.text += fmt::format("stage {:<2} {:.<{}}  holds {:.3g}", place, lines[place], columns,
                                 drawing.peak_micro_batches[place]);
     if (!drawing.peak_bytes.empty())
       drawing.text +=

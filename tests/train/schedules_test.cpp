@@ -1,4 +1,5 @@
 // Schedules as data: those that troupe has, those that are refused, and training with each.
+#include "pipeline/drawing.hpp"
 #include "support/layouts.hpp"
 
 namespace troupe::test {
@@ -36,6 +37,15 @@ TEST(Schedule, IsDrawnWithALineForEachStage) {
             "stage 0  F0-F1-...I0-W0-I1-W1-  holds 2\n"
             "stage 1  ...F0-I0-F1-I1-W0-W1-  holds 2\n"
             "14.3% idle, over the time of 7 forward passes\n");
+}
+
+TEST(Schedule, IsDrawnWithEveryPassHoweverShort) {
+  detail::PassOrder order("test", zero_bubble_schedule(2, 2));
+  for (detail::Pass& pass : order.passes) {
+    if (pass.kind == weight_gradients) pass.end = pass.start;
+  }
+  EXPECT_THAT(detail::draw_passes(order).text,
+              testing::ContainsRegex("I0-+W\\.+I1-+W  holds 2\nstage 1 .*I1-+W\\.+W  holds 2"));
 }
 
 TEST(Schedule, ThatWouldSkipAPassOrDeadlockIsRefusedWithThePassNamed) {
