@@ -108,6 +108,8 @@ void check_pass_names(std::span<const std::string> names) {
 }
 
 void optimise(Recording& recording, const CompileOptions& options) {
+  drop_unused_gathers(recording.nodes,
+                      [&](BufferId id) { return recording.temporaries.contains(id); });
   float_collectives(recording.nodes);
   if (!options.fuse) return;
   NodesByWorker nodes(std::move(recording.nodes), recording.workers);

@@ -12,12 +12,18 @@ void check_pass_names(std::span<const std::string> names);
 
 /// Moves the collectives whose `Collective::Timing` allows that. `optimise` begins with it.
 void float_collectives(std::vector<Node>& nodes);
+/// Whether nothing but the recording can reach a storage.
+using IsTemporary = std::function<bool(BufferId)>;
+/// Of those that come as late as possible, leaves out each whose results nothing reads.
+void drop_unused_gathers(std::vector<Node>& nodes, const IsTemporary& is_temporary);
 
 /// Where each collective across processes would float to, among those. The largest that any process
 /// proposes for each gives an order that all can keep.
-std::vector<std::int64_t> propose_places(std::span<const Node> nodes);
-/// Floats the collectives into that order, and fixes them there. With no places, they stay.
-void settle_places(std::span<Node> nodes, std::span<const std::int64_t> places);
+std::vector<std::int64_t> propose_places(std::span<const Node> nodes,
+                                         const IsTemporary& is_temporary);
+/// Floats the collectives from the node `first` on into that order, and fixes them there. Gathers
+/// that no process uses go. With no places, all stay where they are.
+void settle_places(std::vector<Node>& all, std::size_t first, std::span<const std::int64_t> agreed);
 
 /// Runs the passes that may change the rounding. The results' bits are then the same whether the
 /// nodes are compiled, in any form, or sent one by one.

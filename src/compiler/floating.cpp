@@ -1,6 +1,7 @@
 // One thread records its replicas one after another. So a collective among them is recorded long
 // before most need it, or long after most are ready, and its tensors would live all that time.
 // This lets all workers advance together instead.
+#include <limits>
 #include <numeric>
 #include <queue>
 #include <utility>
@@ -12,6 +13,9 @@ namespace {
 
 using Timing = Collective::Timing;
 using NodeNumbers = std::vector<std::size_t>;
+
+// Any other place is greater.
+constexpr std::int64_t no_place = std::numeric_limits<std::int64_t>::min();
 
 Timing timing_of(const Node& node) {
   return node.collective ? node.collective->timing : Timing::fixed;
@@ -126,22 +130,68 @@ NodeNumbers across_processes(std::span<const Node> nodes) {
   return all;
 }
 
+// By node.
+std::vector<bool> find_unused_gathers(std::span<const Node> nodes,
+                                      const IsTemporary& is_temporary) {
+  std::unordered_set<BufferId> named_later;
+  std::vector<bool> unused(nodes.size());
+  for (std::size_t i = nodes.size(); i-- > 0;) {
+    unused[i] = timing_of(nodes[i]) == Timing::as_late_as_possible &&
+                std::ranges::all_of(nodes[i].operands, [&](const NodeOperand& slot) {
+                  return slot.access == Access::read ||
+                         (!named_later.contains(slot.buffer.id) && is_temporary(slot.buffer.id));
+                });
+    for (const NodeOperand& slot : nodes[i].operands) named_later.insert(slot.buffer.id);
+  }
+  return unused;
+}
+
+void erase_marked(std::vector<Node>& nodes, const std::vector<bool>& marks) {
+  std::erase_if(nodes, [&](const Node& node) { return marks[&node - nodes.data()]; });
+}
+
+bool has_floating(std::span<const Node> nodes) {
+  return std::ranges::count(nodes, Timing::fixed, timing_of) != std::ssize(nodes);
+}
+
+// Returns the places of the others.
+std::vector<std::int64_t> drop_placeless(std::vector<Node>& all, std::size_t first,
+                                         std::span<const std::int64_t> agreed) {
+  const NodeNumbers crossing = across_processes(std::span(all).subspan(first));
+  std::vector<bool> marks(all.size());
+  std::vector<std::int64_t> places;
+  for (std::size_t i = 0; i < agreed.size(); ++i) {
+    if (agreed[i] == no_place && i < crossing.size()) {
+      marks[first + crossing[i]] = true;
+    } else {
+      places.push_back(agreed[i]);
+    }
+  }
+  erase_marked(all, marks);
+  return places;
+}
+
 }  // namespace
 
+void drop_unused_gathers(std::vector<Node>& nodes, const IsTemporary& is_temporary) {
+  if (has_floating(nodes)) erase_marked(nodes, find_unused_gathers(nodes, is_temporary));
+}
+
 void float_collectives(std::vector<Node>& nodes) {
-  if (std::ranges::count(nodes, Timing::fixed, timing_of) == std::ssize(nodes)) return;
-  put_in_order(nodes, floated(nodes, find_predecessors(nodes)));
+  if (has_floating(nodes)) put_in_order(nodes, floated(nodes, find_predecessors(nodes)));
 }
 
 // A gather's place is negative, so it goes to the earliest that any process needs, and all else to
 // the latest. So whatever follows a gather in one process still does.
-std::vector<std::int64_t> propose_places(std::span<const Node> nodes) {
+std::vector<std::int64_t> propose_places(std::span<const Node> nodes,
+                                         const IsTemporary& is_temporary) {
   const NodeNumbers crossing = across_processes(nodes);
-  std::vector<std::int64_t> places(crossing.size());
+  const std::vector<bool> unused = find_unused_gathers(nodes, is_temporary);
+  std::vector<std::int64_t> places(crossing.size(), no_place);
   std::int64_t next = 0;
   for (const std::size_t i : floated(nodes, find_predecessors(nodes))) {
     const auto found = std::ranges::lower_bound(crossing, i);
-    if (found == crossing.end() || *found != i) continue;
+    if (found == crossing.end() || *found != i || unused[i]) continue;
     ++next;
     places[found - crossing.begin()] =
         timing_of(nodes[i]) == Timing::as_late_as_possible ? -next : next;
@@ -149,7 +199,10 @@ std::vector<std::int64_t> propose_places(std::span<const Node> nodes) {
   return places;
 }
 
-void settle_places(std::span<Node> nodes, std::span<const std::int64_t> places) {
+void settle_places(std::vector<Node>& all, std::size_t first,
+                   std::span<const std::int64_t> agreed) {
+  const std::vector<std::int64_t> places = drop_placeless(all, first, agreed);
+  const std::span<Node> nodes = std::span(all).subspan(first);
   if (!places.empty()) {
     std::vector<NodeNumbers> before = find_predecessors(nodes);
     const NodeNumbers wanted = floated(nodes, before), crossing = across_processes(nodes);

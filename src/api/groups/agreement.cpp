@@ -80,18 +80,22 @@ AgreedOrder::~AgreedOrder() {
 }
 
 AgreedOrder::Flags AgreedOrder::agree(bool has_failed, bool is_early) {
-  std::span<Node> nodes;
-  if (Recorder* recorder = std::exchange(recorder_, nullptr)) {
-    recorder->before_release = nullptr;
-    nodes = std::span(recorder->recording.nodes).subspan(first_node_);
+  Recorder* recorder = std::exchange(recorder_, nullptr);
+  Numbers numbers;
+  if (recorder != nullptr) recorder->before_release = nullptr;
+  if (recorder != nullptr && !is_early) {
+    numbers = propose_places(std::span(recorder->recording.nodes).subspan(first_node_),
+                             [&](BufferId id) { return recorder->is_temporary(id); });
   }
-  Numbers numbers = is_early ? Numbers() : propose_places(nodes);
   const int process = Handles::of(group_).runtime->shared.members().process;
   numbers.insert(numbers.begin(), {has_failed ? process : -1, is_early ? 1 : 0});
   numbers =
       exchange_numbers(group_, fmt::format("{}'s passes{}", who_, terms_of_thread()), numbers);
   const Flags all{numbers[0], numbers[1] != 0};
-  settle_places(nodes, all.is_early ? std::span<std::int64_t>() : std::span(numbers).subspan(2));
+  if (recorder != nullptr) {
+    settle_places(recorder->recording.nodes, first_node_,
+                  all.is_early ? std::span<std::int64_t>() : std::span(numbers).subspan(2));
+  }
   return all;
 }
 

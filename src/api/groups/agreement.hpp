@@ -33,7 +33,7 @@ class Recorder;
 /// While it lives, this thread's collectives may float across processes. Every process sends the
 /// same ones, but its other ops decide where they are best placed. So before any is sent, the
 /// processes settle on an order that suits all. If one cannot hold its ops to the end, that is the
-/// order of the calls.
+/// order of the calls. Otherwise a gather that none of them uses is left out.
 class AgreedOrder {
  public:
   AgreedOrder(const char* who, Group group);

@@ -191,10 +191,7 @@ void ProgramState::take_storages(Recorder& recorder) {
     // Another thread has used it meanwhile, so it has a life of its own.
     if (storage.named) recording.made.erase(id);
     if (storage.is_scratch && !storage.was_lent) recording.lenders.insert(id);
-    if (recording.made.contains(id) && handle.use_count() == 1 &&
-        storage.spec.memory == Memory::device && storage.spec.bytes != 0) {
-      recording.temporaries.insert(id);
-    }
+    if (recorder.is_temporary(id)) recording.temporaries.insert(id);
   }
   std::unordered_set<const Storage*> written;
   for (const Node& node : recording.nodes) {

@@ -37,6 +37,13 @@ void Recorder::release() {
                   [&](const BufferSpec& buffer) { storages.erase(buffer.id); });
 }
 
+bool Recorder::is_temporary(BufferId id) const {
+  const auto& handle = storages.at(id);
+  const Storage& storage = *handle->storage;
+  return recording.made.contains(id) && !storage.named && handle.use_count() == 1 &&
+         storage.spec.memory == Memory::device && storage.spec.bytes != 0;
+}
+
 void Recorder::add(const Call& call, Node node, std::span<const Use> uses) {
   node.draw = std::exchange(next_draw.source, -1);
   node.draw_offset = next_draw.offset;

@@ -41,6 +41,8 @@ class Recorder {
   void stop();
   /// Stops, and sends the held ops as they are.
   void release();
+  /// Whether the ops have made this storage of theirs, and nothing else can reach it.
+  bool is_temporary(BufferId id) const;
 
   /// Fills in what the call and the thread's choices say.
   void add(const Call& call, Node node, std::span<const Use> uses);
