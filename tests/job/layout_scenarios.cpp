@@ -128,6 +128,8 @@ void sharded_weights_need_little_memory(Runtime& runtime) {
   check_memory_with_sharded_weights(runtime, /*recorded=*/true);
 }
 
+void sharded_weights_in_8_bits(Runtime& runtime) { check_float8_gathers(runtime.world()); }
+
 void batch_norm_over_all_processes(Runtime& runtime) { check_whole_batch(runtime.world(), {}); }
 
 void tensors_on_the_world(Runtime& runtime) {
@@ -155,6 +157,7 @@ std::vector<std::pair<const char*, Scenario>> layout_scenarios() {
           {"sharded weights that processes use differently",
            sharded_weights_that_processes_use_differently},
           {"sharded weights need little memory", sharded_weights_need_little_memory},
+          {"sharded weights in 8 bits", sharded_weights_in_8_bits},
           {"batch norm over all processes", batch_norm_over_all_processes},
           {"tensors on the world", tensors_on_the_world}};
 }

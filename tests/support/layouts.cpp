@@ -35,6 +35,10 @@ std::vector<double> numbers_in(const HostArray& array) {
     return std::vector<double>(values.begin(), values.end());
   };
   if (array.dtype() == DType::u8) return widen(array.values<std::uint8_t>());
+  if (array.dtype() == DType::bf16) {
+    const auto values = array.values<BFloat16>();
+    return widen(std::vector<float>(values.begin(), values.end()));
+  }
   return array.dtype() == DType::i64 ? widen(array.values<std::int64_t>())
                                      : widen(array.values<float>());
 }

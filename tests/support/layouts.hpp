@@ -33,6 +33,8 @@ void check_layout(const Group& group, const DataParallelOptions& layout,
 Schedule odd_schedule(int stages, int micro_batches);
 /// Bad steps change nothing, wherever they go wrong.
 void check_bad_steps_on(const Group& group, const DataParallelOptions& layout);
+/// With `fp8`, sharded weights go in 8 bits wherever that serves, and give plain replicas' results.
+void check_float8_gathers(const Group& group);
 
 inline constexpr int deep_layers = 24;
 inline constexpr std::int64_t deep_width = 128;

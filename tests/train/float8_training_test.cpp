@@ -129,8 +129,17 @@ TEST_P(Float8Training, LayoutsThatCutTheRowsAlikeAgree) {
   EXPECT_LT(distance(two, {.record = false}), alike);
   EXPECT_LT(distance(two, {}, /*recomputes=*/true), alike);
   EXPECT_LT(distance(two, {.shard_weights = true}), alike);
+  EXPECT_LT(distance(two, {.record = false, .shard_weights = true}, /*recomputes=*/true), alike);
+  EXPECT_LT(
+      distance(world,
+               {.stages = 2, .schedule = PipelineSchedule::zero_bubble, .shard_weights = true}),
+      alike);
   EXPECT_LT(distance(world, {.stages = 2, .schedule = PipelineSchedule::zero_bubble}), alike);
   EXPECT_GT(distance_between(TwoLayers(two, {.compute = DType::bf16}).train(), wanted), 2 * alike);
+}
+
+TEST_P(Float8Training, ShardedWeightsAreGatheredIn8Bits) {
+  check_float8_gathers(start({.workers = 3}).world());
 }
 
 TEST_P(Float8Training, OtherLayoutsStayNearBf16) {

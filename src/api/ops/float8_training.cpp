@@ -11,18 +11,12 @@
 namespace troupe::detail {
 namespace {
 
-// Gradients need the range more than the third bit.
-constexpr DType type_of_values = DType::e4m3, type_of_gradients = DType::e5m2;
-
 // Null if there is none.
-const char* reason_against_float8(const Tensor& x, const Tensor& b, const MatmulOptions& options,
-                                  Index least_size) {
-  const Index inputs = b.size(0), outputs = b.size(1);
+const char* reason_against_product(const Tensor& x, const Tensor& b, const MatmulOptions& options,
+                                   Index least_size) {
   if (x.dtype() != DType::bf16) return "its operands are not bf16";
-  if (std::min(inputs, outputs) < least_size) return "it is narrower than fp8_least_size";
-  if (inputs % float8_multiple != 0 || outputs % float8_multiple != 0)
-    return "its sizes are not multiples of 16";
-  if (x.count() / inputs < least_size) return "it has fewer rows than fp8_least_size";
+  if (const char* reason = reason_against_float8(b.shape(), least_size)) return reason;
+  if (x.count() / b.size(0) < least_size) return "it has fewer rows than fp8_least_size";
   return options.alpha != 1 || options.beta != 0 ? "it has an alpha or a beta" : nullptr;
 }
 
@@ -30,8 +24,23 @@ bool is_transposed_view(const Tensor& matrix) {
   return matrix.stride(1) != 1 && matrix.stride(0) == 1;
 }
 
+// Null if it has none. A part of a weight has a scale of its own.
+std::shared_ptr<const Float8Copy> float8_copy_of(const Tensor& matrix) {
+  const auto copy = Handles::of(matrix).storage->float8_copy.lock();
+  const bool is_whole = copy && matrix.count() == copy->count && matrix.offset() == 0 &&
+                        (matrix.is_contiguous() || transpose(matrix).is_contiguous());
+  return is_whole ? copy : nullptr;
+}
+
 // The weight is read in the order in which it is stored.
+Tensor largest_of_weight(const Tensor& matrix) {
+  if (const auto copy = float8_copy_of(matrix)) return copy->largest;
+  return largest_magnitude(is_transposed_view(matrix) ? transpose(matrix) : matrix);
+}
+
 ScaledRows scaled_weight(const Tensor& rows, const Tensor& largest) {
+  if (const auto copy = float8_copy_of(rows))
+    return {view_of(copy->values, layout_of(rows)), copy->scale};
   const bool turns = is_transposed_view(rows);
   const ScaledMatrix scaled =
       scale_to(type_of_values, turns ? transpose(rows) : rows, largest, {!turns, turns});
@@ -69,6 +78,12 @@ void float8_backward(Backward& back) {
 
 }  // namespace
 
+const char* reason_against_float8(const Shape& weight, Index least_size) {
+  if (std::min(weight[0], weight[1]) < least_size) return "it is narrower than fp8_least_size";
+  const bool fits = weight[0] % float8_multiple == 0 && weight[1] % float8_multiple == 0;
+  return fits ? nullptr : "its sizes are not multiples of 16";
+}
+
 std::optional<Tensor> try_float8_product(const char* name, const Tensor& x, const Tensor& b,
                                          const Tensor& bias, const MatmulOptions& options,
                                          const Into& out) {
@@ -82,7 +97,7 @@ std::optional<Tensor> try_float8_product(const char* name, const Tensor& x, cons
       (type != x.dtype() && type != DType::f32) || x.worker() != b.worker() ||
       (bias.defined() && (bias.shape() != Shape{b.size(1)} || bias.dtype() != x.dtype())))
     return std::nullopt;
-  const char* reason = reason_against_float8(x, b, options, *model->float8_least_size);
+  const char* reason = reason_against_product(x, b, options, *model->float8_least_size);
   model->products.insert(
       {b.size(0), b.size(1), reason == nullptr, reason != nullptr ? reason : ""});
   if (reason != nullptr) return std::nullopt;
@@ -92,7 +107,7 @@ std::optional<Tensor> try_float8_product(const char* name, const Tensor& x, cons
   Shape shape = x.shape();
   shape[shape.rank() - 1] = b.size(1);
   Tensor y = call.result(out, shape, type);
-  const Tensor largest = largest_magnitude(is_transposed_view(b) ? transpose(b) : b);
+  const Tensor largest = largest_of_weight(b);
   const ScaledMatrix rows = scale_to(type_of_values, x, largest_magnitude(x), {true, wants_b});
   multiply_scaled(call, y, {rows.values, rows.scale}, scaled_weight(transpose(b), largest),
                   bias.defined() && bias.dtype() != type ? cast(bias, type) : bias, /*adds=*/false);

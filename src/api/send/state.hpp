@@ -62,6 +62,9 @@ struct Narrowed {
   double scale;
 };
 
+/// See api/ops/float8.hpp.
+struct Float8Copy;
+
 /// Users' handles are the only references to this. Commands name it by its id.
 struct Storage {
   Storage(RuntimePtr runtime, const BufferSpec& spec) : runtime(std::move(runtime)), spec(spec) {}
@@ -92,6 +95,8 @@ struct Storage {
   mutable std::unique_ptr<WrappedMemory::Range> wrapped;
   /// If this is set, the storage itself holds nothing. See api/ops/narrowed.hpp.
   mutable std::unique_ptr<const Narrowed> narrowed;
+  /// Set before anything reads the storage, which nothing writes after that.
+  mutable std::weak_ptr<const Float8Copy> float8_copy;
   /// How many tapes have saved a part of it. While any has, each write raises the version.
   mutable std::atomic<int> watchers{0};
   mutable std::atomic<std::uint32_t> version{0};

@@ -140,6 +140,7 @@ std::vector<ModelPart> make_parts(const ModelGrid& grid, const std::vector<Param
   const int count = plan.workers;
   FlatCuts cuts{options.shard_optimizer || options.shard_weights ? group.size() / count : 1,
                 options.bucket_bytes, 0, grid.split_like, options.shard_weights};
+  if (options.fp8) cuts.float8_least_size = options.fp8_least_size;
   std::vector<ModelPart> parts;
   for (int part = 0; std::cmp_less(part, plan.parts()); ++part) {
     std::vector<int> ranks;

@@ -11,16 +11,16 @@ namespace troupe::detail {
 
 WeightShards::WeightShards(const ModelGrid& grid, std::vector<Pass> passes)
     : grid_(grid), passes_(std::move(passes)), has_sum_(grid.parts.size()) {
-  if (!grid.crosses_processes()) return;
-  order_.emplace(trainer_name, grid.everyone);
+  if (grid.crosses_processes()) order_.emplace(trainer_name, grid.everyone);
+  if (!is_evaluation()) float8_ = std::vector<Float8Shards>(grid.parts.begin(), grid.parts.end());
+  if (!order_) return;
   for (const StagePlan::Stage& stage : grid.plan.stages) {
     for (const StagePlan::Use& use : stage.uses) {
       const std::optional<std::size_t> parameter =
           grid.parts[use.owner].index->find_parameter(use.name);
       if (use.user == use.owner || !parameter) continue;
       for (std::size_t part = use.owner; part < use.owner + grid.plan.tensor_workers; ++part)
-        gathered(round(whole_step, part).forward, 0, part,
-                 grid.parts[part].index->bucket_of(*parameter));
+        gathered(whole_step, &Round::forward, part, grid.parts[part].index->bucket_of(*parameter));
     }
   }
 }
@@ -30,10 +30,9 @@ void WeightShards::begin_pass() {
   const StagePlan::Stage& stage = grid_.plan.stages[pass.stage];
   for (std::size_t part = stage.first_part;
        order_ && pass.kind != PassKind::weight_gradients && part < stage.end_part; ++part) {
-    Round& own = round(pass.micro_batch, part);
-    Buckets& buckets = pass.is_forward() ? own.forward : own.backward;
-    for (std::size_t bucket = 0; bucket < buckets.size(); ++bucket)
-      gathered(buckets, 0, part, bucket);
+    for (std::size_t bucket = 0; bucket < grid_.parts[part].index->buckets.size(); ++bucket)
+      gathered(pass.micro_batch, pass.is_forward() ? &Round::forward : &Round::backward, part,
+               bucket);
   }
 }
 
@@ -43,9 +42,7 @@ void WeightShards::end_pass() {
   for (std::size_t part = stage.first_part; part < stage.end_part; ++part) {
     if (pass.gives_inputs()) round(pass.micro_batch, part).backward.clear();
     if (pass.gives_weights()) scatter(part, std::move(round(pass.micro_batch, part).gradients));
-    // An evaluation has only forward passes.
-    if (pass.gives_weights() || passes_.back().is_forward())
-      rounds_.erase({pass.micro_batch, part});
+    if (pass.gives_weights() || is_evaluation()) rounds_.erase({pass.micro_batch, part});
   }
 }
 
@@ -68,21 +65,22 @@ WeightShards::Round& WeightShards::round(int micro_batch, std::size_t part) {
   return found->second;
 }
 
-const Tensor& WeightShards::gathered(Buckets& buckets, std::size_t member, std::size_t part,
-                                     std::size_t bucket) const {
-  Tensors& wholes = buckets[bucket];
-  if (!wholes.empty()) return wholes[member];
+const Tensors& WeightShards::gathered(int micro_batch, Buckets Round::* direction, std::size_t part,
+                                      std::size_t bucket) {
+  Round& own = round(micro_batch, part);
+  Tensors& wholes = (own.*direction)[bucket];
+  if (!wholes.empty()) return wholes;
   const ModelPart& owner = grid_.parts[part];
-  const Span& span = owner.index->buckets[bucket];
-  const std::size_t column = owner.index->weights_column(bucket);
   Tensors shards;
   for (const ModelState& copy : owner.copies) {
-    shards.push_back(owner.index->columns[column].holding(span).of(
-        column == FlatIndex::master_column ? copy.compute : copy.columns[column]));
-    wholes.push_back(copy.worker.empty({span.size()}, copy.compute.dtype()));
+    shards.push_back(copy.piece_of_weights(bucket));
+    wholes.push_back(
+        copy.worker.empty({owner.index->buckets[bucket].size()}, copy.compute.dtype()));
   }
   gather_weights(owner.group, shards, wholes, /*floats=*/true);
-  return wholes[member];
+  if (!float8_.empty())
+    std::ranges::copy(float8_[part].gather(bucket, wholes), std::back_inserter(own.float8_copies));
+  return wholes;
 }
 
 const Tensor& WeightShards::gradient(int micro_batch, std::size_t member, std::size_t part,
@@ -99,7 +97,7 @@ PassInput WeightShards::input(int micro_batch, std::size_t member, std::size_t p
   const FlatIndex::Entry& entry = index.parameters[parameter];
   const std::size_t bucket = index.bucket_of(parameter);
   const std::int64_t first = index.buckets[bucket].begin;
-  const Tensor& weights = gathered(round(micro_batch, part).forward, member, part, bucket);
+  const Tensor& weights = gathered(micro_batch, &Round::forward, part, bucket)[member];
   const bool is_trained = !entry.treatment.frozen;
   if (is_trained) grid_.trained.add_copy(weights);
   return {read_only(entry.view(weights, first), trainers_weight), is_trained,
@@ -113,8 +111,9 @@ void WeightShards::gather_again(const Pass& pass, std::size_t member, Pullback& 
     Round& own = round(pass.micro_batch, part);
     for (std::size_t bucket = 0; bucket < own.forward.size(); ++bucket) {
       if (own.forward[bucket].empty()) continue;
-      pullback.read_anew(std::exchange(own.forward[bucket][member], {}),
-                         [&] { return gathered(own.backward, member, part, bucket); });
+      pullback.read_anew(std::exchange(own.forward[bucket][member], {}), [&] {
+        return gathered(pass.micro_batch, &Round::backward, part, bucket)[member];
+      });
     }
   }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pipeline/order.hpp"
+#include "train/layouts/float8_shards.hpp"
 #include "train/layouts/model_grid.hpp"
 #include "train/traced_pass.hpp"
 
@@ -12,7 +13,7 @@ namespace troupe::detail {
 /// lives only around its uses.
 ///
 /// Across processes, all send the same collectives, whatever their rows and their models do: every
-/// pass gathers all of its stage.
+/// pass asks for all of its stage.
 class WeightShards {
  public:
   /// For weights that are gathered once, and lent to a later stage.
@@ -43,11 +44,14 @@ class WeightShards {
   using Buckets = std::vector<Tensors>;
   struct Round {
     Buckets forward, backward, gradients;
+    Float8Shards::Copies float8_copies{};
   };
 
+  bool is_evaluation() const { return !passes_.empty() && passes_.back().is_forward(); }
   Round& round(int micro_batch, std::size_t part);
-  const Tensor& gathered(Buckets& buckets, std::size_t member, std::size_t part,
-                         std::size_t bucket) const;
+  /// For each member.
+  const Tensors& gathered(int micro_batch, Buckets Round::* direction, std::size_t part,
+                          std::size_t bucket);
   const Tensor& gradient(int micro_batch, std::size_t member, std::size_t part, std::size_t bucket);
   void scatter(std::size_t part, Buckets gradients);
 
@@ -56,6 +60,8 @@ class WeightShards {
   std::size_t begun_ = 0, ended_ = 0;
   /// Set across processes.
   std::optional<AgreedOrder> order_;
+  /// By part. Empty in an evaluation, which stays in bf16.
+  std::vector<Float8Shards> float8_;
   /// By micro-batch and part.
   std::map<std::pair<int, std::size_t>, Round> rounds_;
   /// By part, whether an earlier micro-batch has written its shards.

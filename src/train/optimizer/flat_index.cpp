@@ -7,6 +7,8 @@
 
 #include <troupe/ops/views.hpp>
 
+#include "api/ops/float8.hpp"
+
 namespace troupe::detail {
 namespace {
 
@@ -60,8 +62,11 @@ FlatIndex::FlatIndex(Settings settings, const std::vector<Parameter>& parameters
                        each.initial.dtype() == DType::bf16;
     if (treatment.frozen) (stays ? without : with_master).push_back(this->parameters.size());
     parameter_numbers_[each.name] = this->parameters.size();
-    this->parameters.emplace_back(entry_for(each, stays ? DType::bf16 : DType::f32, cuts))
-        .treatment = treatment;
+    Entry& entry =
+        this->parameters.emplace_back(entry_for(each, stays ? DType::bf16 : DType::f32, cuts));
+    entry.treatment = treatment;
+    entry.has_float8_copy = shards_weights && cuts.float8_least_size && entry.shape.rank() == 2 &&
+                            reason_against_float8(entry.shape, *cuts.float8_least_size) == nullptr;
   }
   add_trained(cuts.bucket_bytes);
   add_buckets(with_master, cuts.bucket_bytes);
@@ -103,13 +108,16 @@ void FlatIndex::add_trained(std::size_t bucket_bytes) {
 }
 
 // They fill from the last parameter, so the small one is that which a backward pass finishes last.
-FlatIndex::Stretch FlatIndex::add_buckets(const std::vector<std::size_t>& numbers,
+FlatIndex::Stretch FlatIndex::add_buckets(std::vector<std::size_t> numbers,
                                           std::size_t least_bytes) {
+  std::ranges::stable_partition(numbers,
+                                [&](std::size_t i) { return !parameters[i].has_float8_copy; });
   const std::int64_t begin = size;
   std::vector<Bucket> added;
   std::size_t bytes = 0;
   for (const std::size_t i : std::views::reverse(numbers)) {
     if (added.empty() || bytes >= least_bytes ||
+        parameters[added.back().parameters[0]].has_float8_copy ||
         parameters[added.back().parameters[0]].is_split() != parameters[i].is_split()) {
       added.emplace_back();
       bytes = 0;

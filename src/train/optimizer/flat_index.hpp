@@ -26,6 +26,8 @@ struct FlatCuts {
   NamedTensors split_like{};
   /// The shards also share out the compute weights and the gradients.
   bool shards_weights = false;
+  /// Set if large products are in 8 bits.
+  std::optional<std::int64_t> float8_least_size{};
 };
 
 /// The parameters' tensor starts with a header, in which a gradient has the sum of the losses, the
@@ -57,6 +59,8 @@ struct FlatIndex {
     Tensor like{};
     Treatment treatment{};
     std::int64_t offset = 0;
+    /// It is sharded, and large enough for products in 8 bits. It then has a bucket to itself.
+    bool has_float8_copy = false;
   };
 
   struct Bucket : Span {
@@ -145,7 +149,7 @@ struct FlatIndex {
   std::map<DType, std::int64_t> buffer_sizes;
 
  private:
-  Stretch add_buckets(const std::vector<std::size_t>& numbers, std::size_t least_bytes);
+  Stretch add_buckets(std::vector<std::size_t> numbers, std::size_t least_bytes);
   void add_trained(std::size_t bucket_bytes);
 
   std::size_t trained_buckets_ = 0;

@@ -26,6 +26,15 @@ struct ModelState {
   bool is_duplicate() const { return replica != shard; }
   /// Every tensor that has weights.
   Tensors all_weights() const { return {compute, master, columns[FlatIndex::frozen_column]}; }
+  /// Of one of the two columns that have weights, in the compute type.
+  const Tensor& compute_weights(std::size_t column) const {
+    return column == FlatIndex::master_column ? compute : columns[column];
+  }
+  /// Where the weights are sharded: what it has of a bucket of those.
+  Tensor piece_of_weights(std::size_t bucket) const {
+    const std::size_t column = index->weights_column(bucket);
+    return index->columns[column].holding(index->buckets[bucket]).of(compute_weights(column));
+  }
   void put_buffers_back() const;
   Future<OptimizerStats> stats() const;
 
