@@ -75,7 +75,10 @@ class Gpt:
                 drawn += values.count
         return parameters
 
-    def trainer(self, stages: troupe.Group, record: bool = True) -> troupe.DataParallel:
+    def trainer(
+        self, stages: troupe.Group, record: bool = True, fp8: bool = False
+    ) -> troupe.DataParallel:
+        """With `fp8`, every product of a weight is in 8 bits."""
         layer = troupe.DataParallel.Layer
         blocks = [
             layer([f"h.{i}.*"], partial(block, f"h.{i}.", self.heads)) for i in range(self.layers)
@@ -90,6 +93,8 @@ class Gpt:
             groups=[troupe.ParameterGroup(["*.bias", "*ln_*"], weight_decay=0)],
             record=record,
             stages=stages.size,
+            fp8=fp8,
+            fp8_least_size=self.width,
         )
 
 

@@ -21,6 +21,7 @@ ON_GPU = [
     "small_ops",
     "train",
     "gpt",
+    "float8_loss",
     "fine_tuning",
     "resnet",
     "importing",
@@ -38,7 +39,12 @@ ON_GPU = [
     "encoder",
     "generation",
 ]
-ANYWHERE = ["idle", "soak", "scaling", "checkpoints", "memory", "groups"]
+ANYWHERE = ["idle", "soak", "scaling", "checkpoints", "memory", "groups", "perplexity"]
+ONLY_PYTHON = {
+    "python": "from_python.py",
+    "float8_loss": "float8_loss.py",
+    "perplexity": "perplexity.py",
+}
 WITH_TORCH = ["small_ops", "train", "python", "kernels"]
 # These have peers of their own, which can read what the C++ program has printed.
 WITH_OWN_PEER = ["gpt", "resnet", "ops", "attention", "encoder", "generation"]
@@ -67,8 +73,8 @@ def commands(program: Path, gpu_count: int) -> list[list[str]]:
     ]
     script = Path(__file__).resolve().parents[1] / "scripts" / "stand_in.sh"
     start = ["env", "TROUPE_STAND_IN_STRICT=0"]
-    if program.name == "python":
-        return [[*python, str(Path(__file__).with_name("from_python.py"))]]
+    if program.name in ONLY_PYTHON:
+        return [[*python, str(Path(__file__).with_name(ONLY_PYTHON[program.name]))]]
     if program.name == "importing":
         script = Path(__file__).with_name("importing.py")
         has_torch = all(map(importlib.util.find_spec, ("torch", "transformers")))
