@@ -55,12 +55,11 @@ struct Case {
   }
 };
 
-std::vector<int> encoder_starts() {
-  std::minstd_rand random(
-      1);  // NOLINT(cert-msc32-c,cert-msc51-cpp,bugprone-random-generator-seed): it must repeat.
+std::vector<int> random_starts(std::size_t sequences, int longest) {
+  std::minstd_rand random(1);
   std::vector<int> starts{0};
-  while (starts.size() <= 256)
-    starts.push_back(starts.back() + 8 + static_cast<int>(random() % 121));
+  while (starts.size() <= sequences)
+    starts.push_back(starts.back() + 8 + static_cast<int>(random() % (longest - 7)));
   return starts;
 }
 
@@ -177,7 +176,8 @@ void measure_new_lengths(const Worker& worker) {
 void measure() {
   const std::vector<Case> cases{
       {"gpt2", DType::bf16, {8, 1024, 12, 64}, 1024, 12, true},
-      {"encoder", DType::f16, {256, 128, 12, 32}, 128, 12, false, encoder_starts()},
+      {"encoder", DType::f16, {256, 128, 12, 32}, 128, 12, false, random_starts(256, 128)},
+      {"packed", DType::bf16, {8, 4096, 32, 128}, 4096, 8, true, random_starts(8, 4096)},
       {"grouped", DType::bf16, {4, 2048, 32, 128}, 2048, 8, true},
       {"grouped 4,096", DType::bf16, {2, 4096, 32, 128}, 4096, 8, true},
       {"gpt2 at batch 32", DType::bf16, {32, 1024, 12, 64}, 1024, 12, true},

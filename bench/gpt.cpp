@@ -13,7 +13,8 @@ using namespace troupe;
 using bench::Family;
 
 constexpr int steps_in_a_mean = 10;
-constexpr example::GptShape llama1b{16, 32, 2048, 128'256, 2048};
+constexpr example::GptShape llama1b{16, 32, 2048, 128'256, 2048},
+    llama8b_layers{4, 32, 4096, 128'256, 2048};
 
 struct Workload : bench::Model {
   std::int64_t batch;
@@ -172,6 +173,12 @@ int main(int argc, char** argv) {
           Workload{{"vit", Family::vit, {12, 12, 768, 1000, 197}, 12, 64, 3072}, 128, 20, 5},
           Workload{{"bert", Family::bert, {12, 12, 768, 30'522, 384}, 12, 64, 3072}, 64, 20, 5},
           Workload{{"llama1b", Family::llama, llama1b, 8, 64, 8192}, 4, 10, 2, false, true},
+          Workload{{"llama8b layers", Family::llama, llama8b_layers, 8, 128, 14'336, 0, true},
+                   4,
+                   10,
+                   2,
+                   false,
+                   true},
           Workload{{"llama1b muon", Family::llama, llama1b, 8, 64, 8192}, 4, 10, 2},
           Workload{{"llama1b lora", Family::llama, llama1b, 8, 64, 8192, 16}, 4, 10, 2},
           Workload{

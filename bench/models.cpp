@@ -137,7 +137,7 @@ std::vector<Parameter> parameters_of(const Model& model, const Worker& worker) {
   if (is_encoder(model)) list.add("places", {positions, width});
   for (std::int64_t layer = 0; layer < layers; ++layer) list.add_block(block_name(layer));
   list.add_norm("ln_f", width);
-  if (model.family != Family::llama && model.family != Family::qwen)
+  if (model.has_own_head())
     list.add_linear("head", model.family == Family::bert ? bert_classes : vocabulary, width);
   list.all.insert(list.all.end(), list.adapters.begin(), list.adapters.end());
   return list.all;
@@ -178,7 +178,7 @@ Tensor losses_of(const Model& model, const Weights& weights, const Tensors& batc
                          cast(first >= least_of_second_class, DType::i64))
         .loss;
   }
-  const Tensor& head = weights[model.family == Family::fused_llama ? "head.weight" : "embedding"];
+  const Tensor& head = weights[model.has_own_head() ? "head.weight" : "embedding"];
   const Tensor x = forward.blocks(embedded), labels = slice(tokens, 1, 1, length + 1);
   return model.lora_rank != 0 ? linear_cross_entropy(x, head, labels)
                               : cross_entropy(linear(x, head), labels).loss;

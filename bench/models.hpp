@@ -27,6 +27,12 @@ struct Model {
   std::int64_t key_heads = 0, head_size = 0, hidden = 0;
   /// Unless it is 0, each product of a block has an adapter, whose names have "lora" in them.
   std::int64_t lora_rank = 0;
+  /// For a Llama whose output layer is not its embedding.
+  bool is_untied = false;
+
+  bool has_own_head() const {
+    return is_untied || (family != Family::llama && family != Family::qwen);
+  }
 };
 
 /// Gains are 1 and biases 0. The matrices are left to the caller.

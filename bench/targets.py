@@ -84,8 +84,8 @@ def op_targets(results: Results, workload: str) -> Iterator[Target]:
 
 def attention_targets(workload: str) -> Iterator[Target]:
     yield between(workload, "troupe", "cudnn", at_most=1.05)
-    is_own = "f32" in workload or "32,768" in workload
-    most = 1 if "one query" in workload else 2 if is_own else 1.25 if " with " in workload else None
+    most = 1.1 if workload.endswith("forward") else 1.25
+    most = 1 if "one query" in workload else 2 if "f32" in workload else most
     yield between(workload, "troupe", "torch", at_most=most)
     if "8,192 with a window" in workload:
         whole = workload.replace(" with a window", "")
@@ -111,8 +111,11 @@ def targets(results: Results) -> Iterator[Target]:
     for workload, eager_share in (("gpt2", 0.75), ("tiny", 0.12), ("llama", None)):
         yield between(workload, "troupe", "torch", at_most=eager_share)
 
-    for workload, share in (("llama1b", 0.8), ("gpt2", 1)):
+    for workload, share in (("llama1b", 0.8), ("llama8b layers", 0.72), ("gpt2", 1)):
         yield between(workload, "troupe fp8", "troupe recorded", at_most=share)
+    yield Target(("llama1b", "troupe fp8"), ("llama1b fp8", "torchao compiled graph"), at_most=0.9)
+    yield between("gpt2 validation loss", "fp8", "bf16", at_most=1.01)
+    yield between("smol135m perplexity", "fp8", "bf16", at_most=1.02)
     yield between("decoding llama8b, 1 clients", "troupe fp8", "troupe", at_most=0.62)
 
     yield between("a frozen bf16 weight", "kept", "limit", at_most=1)

@@ -20,6 +20,7 @@ class Attention:
     def __init__(self, case: Case, x: list[torch.Tensor]) -> None:
         self.causal = case["causal"]
         self.starts = torch.tensor(case["starts"], dtype=torch.int32, device=x[0].device)
+        self.longest = int(self.starts.diff().max()) if case["starts"] else 0
         self.has_grads = len(case["samples"]) > 1
         self.inputs = [each.requires_grad_(self.has_grads) for each in x[:3]]
         self.error = x[3]
@@ -33,7 +34,8 @@ class Attention:
             sides = {"window_size_left": self.window - 1, "window_size_right": 0}
             return flash(q, k, v, None, None, q.shape[1], k.shape[1], 0.0, True, False, **sides)[0]
         if len(self.starts) > 0:
-            return flash(q, k, v, self.starts, self.starts, 128, 128, 0.0, self.causal, False)[0]
+            packing = (self.starts, self.starts, self.longest, self.longest)
+            return flash(q, k, v, *packing, 0.0, self.causal, False)[0]
         group = q.shape[2] // k.shape[2]
         if q.dtype == torch.float32 and group > 1:
             # Its one fused kernel for f32 takes no groups.

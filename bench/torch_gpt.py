@@ -3,14 +3,15 @@
 Each runs with two numerics, and the better figure of the two counts. *Autocast* keeps the residual
 stream and the norms in f32. *bf16* casts every weight, and so computes all in bf16 as troupe does.
 
-It fails if its losses are more than 1% from troupe's, or 10% for BERT, whose dropout draws other
-masks. Its compiler starts with empty caches.
+It fails if its losses are more than 1% from troupe's. In 8 bits that is 2%, and it is 10% for BERT,
+whose dropout draws other masks. Its compiler starts with empty caches.
 """
 
 import gc
-import itertools
+import importlib.util
 import os
 import statistics
+import sys
 import tempfile
 import time
 
@@ -90,7 +91,7 @@ def measure(case: Case, compiled: bool, autocast: bool) -> Figures:
     losses += [run.train(STEPS_IN_A_MEAN) for _ in troupes[1:]]
     gap = max(abs(ours / theirs - 1) for ours, theirs in zip(troupes, losses, strict=True))
 
-    if not gap < (0.1 if name == "bert" else 0.01):
+    if not gap < {"bert": 0.1, "llama1b fp8": 0.02}.get(name, 0.01):
         raise RuntimeError(f"wrong result: {name}, {autocast=}: {troupes} against {losses}")
     figures = {
         (name, "us a step"): [wall_seconds(run.work, 10) * 1e6 for _ in range(5)],
@@ -100,24 +101,34 @@ def measure(case: Case, compiled: bool, autocast: bool) -> Figures:
     return figures | ({(f"{name} first step", "s"): [first_step]} if compiled else {})
 
 
+def report_peer(peer: str, case: Case, compiled: bool) -> None:
+    both = {}
+    for numerics in ("autocast", "bf16"):
+        both[numerics] = measure(case, compiled, numerics == "autocast")
+        torch.compiler.reset()
+        gc.collect()
+    for workload, unit in both["bf16"]:
+        samples = {numerics: figures[workload, unit] for numerics, figures in both.items()}
+        for numerics, own in samples.items():
+            report(workload, f"{peer}, {numerics}", unit, own)
+        report(workload, peer, unit, min(samples.values(), key=statistics.median))
+
+
 def main() -> None:
     if not torch.cuda.is_available():
         return
     with tempfile.TemporaryDirectory() as caches:
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches, TRITON_CACHE_DIR=caches)
-        for case, compiled in itertools.product(read_cases(), (True, False)):
-            if not compiled and len(case["losses"]) == 1:
+        for case in read_cases():
+            report_peer("torch compiled graph", case, compiled=True)
+            if len(case["losses"]) > 1:
+                report_peer("torch", case, compiled=False)
+            if case["case"] != "llama1b":
                 continue
-            peer, both = "torch compiled graph" if compiled else "torch", {}
-            for numerics in ("autocast", "bf16"):
-                both[numerics] = measure(case, compiled, numerics == "autocast")
-                torch.compiler.reset()
-                gc.collect()
-            for workload, unit in both["bf16"]:
-                samples = {numerics: figures[workload, unit] for numerics, figures in both.items()}
-                for numerics, own in samples.items():
-                    report(workload, f"{peer}, {numerics}", unit, own)
-                report(workload, peer, unit, min(samples.values(), key=statistics.median))
+            if importlib.util.find_spec("torchao") is None:
+                print("gpt: no figures for torchao; is it installed?", file=sys.stderr)
+            else:
+                report_peer("torchao compiled graph", case | {"case": "llama1b fp8"}, compiled=True)
 
 
 if __name__ == "__main__":

@@ -184,7 +184,8 @@ class Decoder(Stack):
             [self.matrix(*shape) for shape in shapes] + [self.vector(each, 1.0) for each in gains]
             for _ in range(self.layers)
         ]
-        self.last = [self.vector(width, 1.0), self.tokens]
+        head = self.matrix(self.vocabulary, width) if "llama8b" in self.name else self.tokens
+        self.last = [self.vector(width, 1.0), head]
         self.tabulate_angles()
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -204,12 +205,29 @@ class Decoder(Stack):
 
     def dense(self, x: torch.Tensor, weights: Tensors, number: int) -> torch.Tensor:
         """The products go by number: q, k, v, out, gate, up and down."""
-        return F.linear(x, self.seen(weights[number])[0])
+        return self.product(x, self.seen(weights[number])[0])
+
+    def product(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return F.linear(x, weight)
 
     def head(self, x: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         gain, table = self.seen(*self.last)
-        logits = F.linear(F.rms_norm(x, [self.width], gain, 1e-5), table)
+        logits = self.product(F.rms_norm(x, [self.width], gain, 1e-5), table)
         return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none")
+
+
+class Float8Decoder(Decoder):
+    """Each product is torchao's, with one scale for each tensor, which is its fastest recipe."""
+
+    def __init__(self, case: Case, autocast: bool) -> None:
+        from torchao.float8 import convert_to_float8_training
+
+        super().__init__(case, autocast)
+        self.layer = convert_to_float8_training(torch.nn.Linear(16, 16, bias=False))
+
+    def product(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        y: torch.Tensor = torch.func.functional_call(self.layer, {"weight": weight}, x)
+        return y
 
 
 class AdaptedDecoder(Decoder):
@@ -289,6 +307,8 @@ MODELS: dict[str, type[Model]] = {
     "vit": Encoder,
     "bert": Encoder,
     "llama1b": Decoder,
+    "llama1b fp8": Float8Decoder,
+    "llama8b layers": Decoder,
     "llama1b muon": Decoder,
     "llama1b lora": AdaptedDecoder,
     "qwen06b": Decoder,
