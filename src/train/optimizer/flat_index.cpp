@@ -110,8 +110,8 @@ void FlatIndex::add_trained(std::size_t bucket_bytes) {
 // They fill from the last parameter, so the small one is that which a backward pass finishes last.
 FlatIndex::Stretch FlatIndex::add_buckets(std::vector<std::size_t> numbers,
                                           std::size_t least_bytes) {
-  std::ranges::stable_partition(numbers,
-                                [&](std::size_t i) { return !parameters[i].has_float8_copy; });
+  std::ranges::sort(numbers, {},
+                    [&](std::size_t i) { return std::pair(parameters[i].has_float8_copy, i); });
   const std::int64_t begin = size;
   std::vector<Bucket> added;
   std::size_t bytes = 0;
