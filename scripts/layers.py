@@ -48,6 +48,7 @@ UTILITIES += ["src/api/programs/held_call.hpp", "src/api/send/model_watch.hpp"]
 UTILITIES += ["src/api/programs/batch_trace.hpp", "src/api/groups/agreement.hpp"]
 UTILITIES += ["src/api/distributed/shares.hpp", "src/api/ops/generation.hpp"]
 UTILITIES += ["src/api/programs/pure_call.hpp", "src/api/ops/narrowed.hpp"]
+UTILITIES += ["src/api/ops/float8_copy.hpp"]
 # `device_info --check` measures with the benchmarks' code, and they time the examples' models.
 # A trainer's stages take their turns as a pipeline's do, and its checkpoints are safetensors.
 SHARED = {

@@ -11,6 +11,9 @@
 namespace troupe::detail {
 namespace {
 
+// Gradients need the range more than the third bit.
+constexpr DType type_of_values = DType::e4m3, type_of_gradients = DType::e5m2;
+
 // Null if there is none.
 const char* reason_against_product(const Tensor& x, const Tensor& b, const MatmulOptions& options,
                                    Index least_size) {
@@ -82,6 +85,17 @@ const char* reason_against_float8(const Shape& weight, Index least_size) {
   if (std::min(weight[0], weight[1]) < least_size) return "it is narrower than fp8_least_size";
   const bool fits = weight[0] % float8_multiple == 0 && weight[1] % float8_multiple == 0;
   return fits ? nullptr : "its sizes are not multiples of 16";
+}
+
+Quantized quantize_weights(const Tensor& some, const Tensor& largest) {
+  const ScaledMatrix scaled = scale_to(type_of_values, some, largest, {});
+  return {scaled.values, scaled.scale};
+}
+
+std::shared_ptr<const Float8Copy> offer_float8_copy(const Tensor& weight, Float8Copy copy) {
+  auto kept = std::make_shared<const Float8Copy>(std::move(copy));
+  Handles::of(weight).storage->float8_copy = kept;
+  return kept;
 }
 
 std::optional<Tensor> try_float8_product(const char* name, const Tensor& x, const Tensor& b,

@@ -62,7 +62,7 @@ struct Narrowed {
   double scale;
 };
 
-/// See api/ops/float8.hpp.
+/// See api/ops/float8_copy.hpp.
 struct Float8Copy;
 
 /// Users' handles are the only references to this. Commands name it by its id.

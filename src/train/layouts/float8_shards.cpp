@@ -24,7 +24,7 @@ Float8Shards::Float8Shards(const ModelPart& part) : part_(part) {
   Tensors largest;
   for (const ModelState& copy : part.copies) {
     largest.push_back(copy.worker.zeros({std::ssize(matrices)}, DType::bf16));
-    for (Index i = 0; i < std::ssize(matrices); ++i) {
+    for (std::int64_t i = 0; i < std::ssize(matrices); ++i) {
       // Without the padding, where a rule may have left anything.
       const std::size_t column = index.weights_column(index.bucket_of(matrices[i]));
       const Span own = index.share_of(matrices[i], index.columns[column], copy.shard).in_column;
@@ -36,11 +36,11 @@ Float8Shards::Float8Shards(const ModelPart& part) : part_(part) {
   part.group.all_reduce(largest, ReduceOp::max);
 
   for (std::size_t member = 0; member < part.copies.size(); ++member) {
-    for (Index i = 0; i < std::ssize(matrices); ++i) {
+    for (std::int64_t i = 0; i < std::ssize(matrices); ++i) {
       const std::size_t bucket = index.bucket_of(matrices[i]);
       const Tensor own = select(largest[member], 0, i);
-      const ScaledMatrix piece = scale_to(
-          type_of_values, in_chunks(part.copies[member].piece_of_weights(bucket)), own, {});
+      const Quantized piece =
+          quantize_weights(in_chunks(part.copies[member].piece_of_weights(bucket)), own);
       pieces_[bucket].push_back({index.parameters[matrices[i]].shape.count(),
                                  reshape(piece.values, {-1}), piece.scale, own});
     }
@@ -54,10 +54,9 @@ Float8Shards::Copies Float8Shards::gather(std::size_t bucket, const Tensors& who
   Tensors from, to;
   for (std::size_t member = 0; member < wholes.size(); ++member) {
     Float8Copy copy = found->second[member];
-    to.push_back(wholes[member].worker().empty(wholes[member].shape(), type_of_values));
+    to.push_back(wholes[member].worker().empty(wholes[member].shape(), copy.values.dtype()));
     from.push_back(std::exchange(copy.values, to.back()));
-    Handles::of(wholes[member]).storage->float8_copy =
-        copies.emplace_back(std::make_shared<const Float8Copy>(std::move(copy)));
+    copies.push_back(offer_float8_copy(wholes[member], std::move(copy)));
   }
   gather_weights(part_.group, from, to, /*floats=*/true);
   return copies;

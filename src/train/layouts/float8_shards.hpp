@@ -1,7 +1,7 @@
 // With `shard_weights` and `fp8`: the large matrices' shards in 8 bits, for one step.
 #pragma once
 
-#include "api/ops/float8.hpp"
+#include "api/ops/float8_copy.hpp"
 #include "train/optimizer/model_part.hpp"
 
 namespace troupe::detail {

@@ -7,7 +7,7 @@
 
 #include <troupe/ops/views.hpp>
 
-#include "api/ops/float8.hpp"
+#include "api/ops/float8_copy.hpp"
 
 namespace troupe::detail {
 namespace {
