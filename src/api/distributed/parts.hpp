@@ -7,6 +7,7 @@
 
 namespace troupe::detail {
 
+Shape shape_of_part(const GroupPlacement& placement, Shape shape, std::size_t member);
 Tensor empty_on(const GroupPlacement& placement, const Shape& shape, DType type);
 Tensor upload_parts(const char* name, const HostArray& array, const GroupPlacement& placement);
 

@@ -3,7 +3,6 @@
 
 #include <cstring>
 
-#include "actors/commands/tasks.hpp"
 #include "api/distributed/parts.hpp"
 
 namespace troupe::detail {
@@ -41,12 +40,6 @@ void copy_overlap(const HeldRange& to, const HeldRange& from) {
     copy_(within(to, from), within(from, to));
 }
 
-Shape shape_of_part(const GroupPlacement& placement, Shape shape, std::size_t member) {
-  if (placement.is_split())
-    shape[placement.axis] = placement.partition->sizes[placement.rank_of(member)];
-  return shape;
-}
-
 // `visit` gets the same bytes of the whole and of the part.
 template <class Visit>
 void for_shared_bytes(const HostArray& whole, const HostArray& part,
@@ -73,6 +66,12 @@ HostArray part_of(const HostArray& whole, const GroupPlacement& placement, std::
 
 }  // namespace
 
+Shape shape_of_part(const GroupPlacement& placement, Shape shape, std::size_t member) {
+  if (placement.is_split())
+    shape[placement.axis] = placement.partition->sizes[placement.rank_of(member)];
+  return shape;
+}
+
 Tensor empty_on(const GroupPlacement& placement, const Shape& shape, DType type) {
   Tensors parts;
   for (const Worker& worker : placement.group.workers())
@@ -81,12 +80,7 @@ Tensor empty_on(const GroupPlacement& placement, const Shape& shape, DType type)
 }
 
 Tensor upload_own(const Worker& worker, HostArray array) {
-  const auto own = std::make_shared<const HostArray>(std::move(array).unshared());
-  const Call call("upload", worker);
-  Tensor result = call.make(own->shape(), own->dtype());
-  if (result.count() != 0)
-    call.send(make_upload(own->bytes().data(), own), writing(result), own->bytes().size());
-  return result;
+  return Handles::upload(worker, std::make_shared<const HostArray>(std::move(array).unshared()));
 }
 
 Tensor upload_parts(const char* name, const HostArray& array, const GroupPlacement& placement) {

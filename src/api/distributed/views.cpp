@@ -16,12 +16,10 @@ Tensor view_each(const Tensor& x, const GroupPlacement& placement, const View& v
 }
 
 // For a view that takes the whole shape: each part gets that with its own size in it.
-Tensor view_as(const Tensor& x, const GroupPlacement& placement, Shape shape,
+Tensor view_as(const Tensor& x, const GroupPlacement& placement, const Shape& shape,
                Tensor (*view)(const Tensor&, const Shape&)) {
   return view_each(x, placement, [&](const Tensor& part, std::size_t member) {
-    if (placement.is_split())
-      shape[placement.axis] = placement.partition->sizes[placement.rank_of(member)];
-    return view(part, shape);
+    return view(part, shape_of_part(placement, shape, member));
   });
 }
 

@@ -10,6 +10,7 @@
 namespace troupe {
 
 using detail::any_on_group;
+using detail::around_axis;
 using detail::axes_of;
 using detail::Backward;
 using detail::Call;
@@ -20,11 +21,6 @@ using detail::or_on_group;
 using detail::PartsCall;
 
 namespace {
-
-Shape around_axis(const Shape& shape, int axis) {
-  return {axes_of(shape, 0, axis).count(), shape[axis],
-          axes_of(shape, axis + 1, shape.rank()).count()};
-}
 
 // `indices` has the result's shape. The caller does the tracing.
 Tensor send_gather(const char* name, const Tensor& x, int axis, const Tensor& indices,

@@ -28,9 +28,7 @@ struct Folding {
 Folding geometry_of(const Call& call, const Shape& shape, std::optional<Axis> axis) {
   if (!axis) return {{}, {1, shape.count(), 1}};
   const int reduced = call.axis(axis->index, shape.rank());
-  Folding geometry{{},
-                   {detail::axes_of(shape, 0, reduced).count(), shape[reduced],
-                    detail::axes_of(shape, reduced + 1, shape.rank()).count()}};
+  Folding geometry{{}, detail::around_axis(shape, reduced)};
   for (int i = 0; i < shape.rank(); ++i) {
     if (i != reduced || axis->kept) geometry.result.push_back(i == reduced ? 1 : shape[i]);
   }

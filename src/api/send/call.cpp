@@ -442,6 +442,11 @@ Shape axes_of(const Shape& shape, int first, int last) {
   return Shape(std::span(shape.begin() + first, shape.begin() + last));
 }
 
+Shape around_axis(const Shape& shape, int axis) {
+  return {axes_of(shape, 0, axis).count(), shape[axis],
+          axes_of(shape, axis + 1, shape.rank()).count()};
+}
+
 Shape as_rows(const Shape& shape) {
   const int last = shape.rank() - 1;
   return {axes_of(shape, 0, last).count(), shape[last]};

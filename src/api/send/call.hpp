@@ -186,5 +186,7 @@ std::optional<Shape> broadcast_shapes(const Shape& a, const Shape& b);
 std::vector<int> sorted_once(std::vector<int> workers);
 /// The axes [first, last).
 Shape axes_of(const Shape& shape, int first, int last);
+/// [the axes before `axis`, that axis, those after it].
+Shape around_axis(const Shape& shape, int axis);
 
 }  // namespace troupe::detail

@@ -170,6 +170,11 @@ struct Handles {
     return whole(tensor).use_count() + (tensor.state_->base ? tensor.state_.use_count() - 1 : 0);
   }
   static Worker worker(RuntimePtr runtime, int index) { return {std::move(runtime), index}; }
+  /// As `Worker::upload`, but it keeps the array and makes no copy.
+  static Tensor upload(const Worker& worker, const std::shared_ptr<const HostArray>& array) {
+    return worker.send_upload(array->bytes().data(), array->shape().count(), array, array->shape(),
+                              array->dtype());
+  }
 
   [[noreturn]] static void throw_undefined(const char* name);
   [[noreturn]] static void throw_on_group(const char* name, const Tensor& tensor);
