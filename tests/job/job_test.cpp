@@ -1,4 +1,5 @@
 // Jobs of several processes: as threads, as a child that dies, and under mpirun (see mpi.sh).
+#include <barrier>
 #include <latch>
 #include <set>
 #include <thread>
@@ -18,18 +19,30 @@
 namespace troupe::test {
 namespace {
 
+// No `body` begins until every runtime has started, which can take longer than a short time-out.
 void as_threads(int processes, const Options& options,
                 const std::function<void(Runtime&, SocketBootstrap&)>& body) {
+  std::latch started(processes);
   std::vector<std::jthread> threads;
   for (const auto& end : SocketBootstrap::mesh(processes)) {
-    threads.emplace_back([&body, own = options, end]() mutable {
+    threads.emplace_back([&body, &started, own = options, end]() mutable {
       own.backend = Backend::host;
       own.bootstrap = end;
       own.on_unobserved_error = [](const Error& /*error*/) {};
       Runtime runtime(own);
+      runtime.synchronize();
+      started.arrive_and_wait();
       body(runtime, *end);
     });
   }
+}
+
+// Every process calls this. When all have finished their work, `lost` goes silent, unless it is -1.
+void silence(int lost, const Runtime& runtime, SocketBootstrap& end, std::barrier<>& all) {
+  runtime.synchronize();
+  all.arrive_and_wait();
+  end.silent = runtime.process() == lost;
+  all.arrive_and_wait();
 }
 
 void play_scenarios(Runtime& runtime, std::string_view but = {}) {
@@ -69,17 +82,15 @@ TEST(Jobs, AReplicasStagesMayBeInSeveralProcesses) {
 }
 
 TEST(Jobs, AStageWhoseProcessIsLostIsAnErrorInTheOthers) {
-  std::latch over(2);
+  std::barrier all(2);
   as_threads(2, {.workers = 1, .peer_timeout = 2s}, [&](Runtime& runtime, SocketBootstrap& end) {
     DataParallel trainer = layered_trainer(runtime.world(), {.stages = 2});
     trainer.step(layered_batch(trainer, 0, 8), 0.01);
     EXPECT_GT(trainer.take_loss().get(), 0);
-    runtime.world().barrier().get();
-    std::this_thread::sleep_for(50ms);
-    end.silent = runtime.process() == 1;
+    silence(1, runtime, end, all);
     for (int round = 0; round < 2 && !end.silent; ++round)
       EXPECT_FAILS(peer, trainer.step(layered_batch(trainer, 0, 8), 0.01), "process 1");
-    over.arrive_and_wait();
+    all.arrive_and_wait();
   });
 }
 
@@ -151,21 +162,19 @@ TEST(Jobs, GiveTheRightResultOrTheCauseWithAFaultAtAnyCall) {
 
 TEST(Jobs, AProcessThatGoesSilentFailsTheOthersWithinTheTimeOut) {
   for (const int lost : {0, 2}) {
-    std::latch over(3);
-    as_threads(
-        3, {.workers = 1, .peer_timeout = 500ms}, [&](Runtime& runtime, SocketBootstrap& end) {
-          const Group world = runtime.world();
-          world.barrier().get();
-          std::this_thread::sleep_for(50ms);
-          end.silent = runtime.process() == lost;
-          for (int round = 0; round < 20 && !end.silent; ++round) {
-            const Tensors x = filled(world, 1);
-            world.all_reduce(x);
-            EXPECT_FAILS(peer, floats(x[0]), "process " + std::to_string(lost), "within 0.5 s");
-            EXPECT_TRUE(x[0].clear_error().get().intact);
-          }
-          over.arrive_and_wait();
-        });
+    std::barrier all(3);
+    as_threads(3, {.workers = 1, .peer_timeout = 2s}, [&](Runtime& runtime, SocketBootstrap& end) {
+      const Group world = runtime.world();
+      world.barrier().get();
+      silence(lost, runtime, end, all);
+      for (int round = 0; round < 20 && !end.silent; ++round) {
+        const Tensors x = filled(world, 1);
+        world.all_reduce(x);
+        EXPECT_FAILS(peer, floats(x[0]), "process " + std::to_string(lost), "within 2 s");
+        EXPECT_TRUE(x[0].clear_error().get().intact);
+      }
+      all.arrive_and_wait();
+    });
   }
 }
 
@@ -199,19 +208,18 @@ TEST(Jobs, AtTheEndAProcessIsWaitedForAsLongAsItAnswers) {
     std::atomic<bool> has_saved = false;
     const auto ends = SocketBootstrap::mesh(2);
     const auto options = [&](int process) {
-      return Options{.backend = Backend::host, .bootstrap = ends[process], .peer_timeout = 500ms};
+      return Options{.backend = Backend::host, .bootstrap = ends[process], .peer_timeout = 1s};
     };
+    std::barrier both(2);
     std::latch gone(1);
     const std::string said = stderr_of([&] {
       const std::jthread slow([&] {
         const Runtime runtime(options(0));
-        runtime.world().barrier().get();
-        std::this_thread::sleep_for(50ms);
-        ends[0]->silent = !answers;
-        answers ? std::this_thread::sleep_for(1200ms) : gone.wait();
+        silence(answers ? -1 : 0, runtime, *ends[0], both);
+        answers ? std::this_thread::sleep_for(2400ms) : gone.wait();
         has_saved = true;
       });
-      Runtime(options(1)).world().barrier().get();
+      silence(-1, Runtime(options(1)), *ends[1], both);
       EXPECT_EQ(has_saved, answers);
       gone.count_down();
     });
@@ -298,7 +306,7 @@ void die_in_a_collective(Backend backend, int socket) {
 // their agreement.
 bool late_result_counts(bool can_ask) {
   std::atomic<bool> counts = false;
-  std::latch over(2);
+  std::latch first_is_done(1), over(2);
   as_threads(2, {.workers = 1, .peer_timeout = 2s}, [&](Runtime& runtime, SocketBootstrap& end) {
     runtime.world().all_reduce(filled(runtime.world(), 1));
     runtime.synchronize();
@@ -311,8 +319,10 @@ bool late_result_counts(bool can_ask) {
       runtime.synchronize();
       std::this_thread::sleep_for(100ms);
       end.silent = !can_ask;
+      first_is_done.count_down();
     } else {
-      std::this_thread::sleep_for(800ms);
+      first_is_done.wait();
+      std::this_thread::sleep_for(700ms);
       hold.release();
       try {
         counts = floats(y[0]) == std::vector{1.F};
