@@ -13,7 +13,9 @@ configure "$build" -DTROUPE_CUDA=OFF -DTROUPE_MPI=OFF -DTROUPE_BENCH=OFF -DTROUP
 cmake --build "$build" --target troupe_tests planted_race static_runtime
 
 export TROUPE_TEST_REPEATS=50 TROUPE_TEST_REQUESTS=3200 OPENBLAS_NUM_THREADS=1
-export TSAN_OPTIONS="suppressions=$root/tests/tsan.supp halt_on_error=1"
+# Some tests capture stderr, and would swallow a report.
+export ASAN_OPTIONS=log_path=stdout UBSAN_OPTIONS=log_path=stdout
+export TSAN_OPTIONS="log_path=stdout suppressions=$root/tests/tsan.supp halt_on_error=1"
 # The sanitizers of older compilers need the address space laid out as they expect.
 run() { if setarch -R true 2>/dev/null; then setarch -R "$@"; else "$@"; fi; }
 filter='-*/cuda*'
@@ -24,10 +26,18 @@ filter='-*/cuda*'
 [[ $1 == address ]] || filter+=':On/Training.AnyNumberOfWorkers*:On/Layouts.OneForwardOneBackwardHolds*'
 # Many shards, so that no core is idle while the last ones run. Some tests mostly wait.
 export GTEST_TOTAL_SHARDS=24
-export -f run
+# A shard that fails shows all of its output, whose last test is the one that a crash was in.
+run_shard() {
+  local output status=0
+  output=$(run "$@" 2>&1) || status=$?
+  if ((status == 0)); then grep -E '^\[  (PASSED|SKIPPED) +\] [0-9]' <<<"$output" && return; fi
+  printf '%s\nShard %s has failed, with status %s.\n' "$output" "$GTEST_SHARD_INDEX" $status
+  return 1
+}
+export -f run run_shard
 # shellcheck disable=SC2016
 seq 0 $((GTEST_TOTAL_SHARDS - 1)) | xargs -P $(($(nproc) + 1)) -I{} env GTEST_SHARD_INDEX={} \
-  bash -c 'run "$@"' run "$build/tests/troupe_tests" --gtest_brief=1 --gtest_filter="$filter"
+  bash -c 'run_shard "$@"' shard "$build/tests/troupe_tests" --gtest_filter="$filter"
 unset GTEST_TOTAL_SHARDS
 run "$build/tests/static_runtime"
 

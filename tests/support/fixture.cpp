@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <iostream>
 #include <sstream>
 #include <thread>
 #include <utility>
@@ -99,11 +100,19 @@ bool eventually(const std::function<bool()>& condition) {
 
 std::string stderr_of(const std::function<void()>& action) {
   testing::internal::CaptureStderr();
+  // An exception that ends another thread would otherwise end the program without a word.
+  static std::terminate_handler usual = nullptr;
+  usual = std::set_terminate([] {
+    const std::string said = testing::internal::GetCapturedStderr();
+    std::cerr << said;
+    usual();
+  });
   try {
     action();
   } catch (const std::exception& error) {
     ADD_FAILURE() << error.what();
   }
+  std::set_terminate(usual);
   return testing::internal::GetCapturedStderr();
 }
 
