@@ -2,6 +2,7 @@
 #include <cstdlib>
 
 #include "support/fixture.hpp"
+#include "support/hold.hpp"
 #include "support/internals.hpp"
 
 namespace troupe::test {
@@ -174,6 +175,48 @@ TEST(Faults, AtEveryCallOfTrainingInStages) { try_every_call(small_stages); }
 TEST(Faults, AtEveryCallOfRecordedCollectives) { try_every_call(recorded_collectives); }
 TEST(Faults, AtEveryCallOfServing) { try_every_call(small_serving); }
 TEST(Faults, AtEveryCallOfAPipeline) { try_every_call(small_pipeline); }
+
+// The run's first kernels are still waiting when it fails, and one of them will find a bad index.
+TEST(Faults, WhatAFailedRunHasLaunchedDoesNotFailALaterOp) {
+  for (const bool with_collective : {false, true}) {
+    for (int at = 0;; ++at) {
+      SCOPED_TRACE(testing::Message() << "collective " << with_collective << ", launch " << at);
+      std::atomic<int> launches_left = -1;
+      const auto inject = [&](int worker, DeviceCall call) {
+        return worker == 0 && call == DeviceCall::launch && launches_left-- == 0 ? Fault::fail
+                                                                                 : Fault::none;
+      };
+      const Runtime runtime({.workers = 2,
+                             .backend = Backend::host,
+                             .simulated_gpus = 2,
+                             .graphs = false,
+                             .inject_fault = inject,
+                             .on_unobserved_error = [](const Error& /*error*/) {}});
+      const Worker worker = runtime.worker(0);
+      const Tensor table = worker.full({2}, 7), good = worker.arange(0, 2), bad = good + 5;
+      const Tensors sums = filled(runtime.world(), 1);
+      const Tensor picked = worker.zeros({2}), total = worker.zeros({});
+      const Program program = record([&] {
+        if (with_collective) runtime.world().all_reduce(sums);
+        sum(gather_rows(table, bad, into(picked)), into(total));
+      });
+      const Hold hold(worker);
+      hold.block(worker);
+      worker.memory();
+      launches_left = at;
+      program.run();
+      worker.memory();
+      if (launches_left.exchange(-1) >= 0) {
+        EXPECT_GE(at, 2);
+        break;
+      }
+      const auto later = gather_rows(table, good).download<float>();
+      worker.memory();
+      hold.release();
+      EXPECT_THAT(later.get(), ElementsAre(7, 7));
+    }
+  }
+}
 
 }  // namespace
 }  // namespace troupe::test

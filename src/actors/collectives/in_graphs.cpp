@@ -60,8 +60,9 @@ class GpuGraphs final : public GraphMeeting {
     launch().attempt(executor, own.command, [&] {
       Upstream upstream = executor.claimed().upstream;
       upstream.open.push_back(launch().verdict(executor));
-      verdict = own.graph.prepare_latches(own.graph.make_verdict(
-          upstream, [&](int node) { return own.graph.piece().next_collective[node] < 0; }));
+      verdict = own.graph.make_verdict(
+          upstream, [&](int node) { return own.graph.piece().next_collective[node] < 0; });
+      own.graph.prepare_latches(verdict);
       if (variant != nullptr) own.graph.update(*variant);
     });
     if (variant == nullptr && own.graph.may_capture())

@@ -116,9 +116,10 @@ class ProcessGraphs final : public GraphMeeting {
     if (!relays) so_far = {};
     so_far.open.insert(so_far.open.begin(), launch().verdict(own.executor));
     if (heard) so_far.open.push_back(heard);
-    checks.verdict = own.graph.prepare_latches(
-        own.graph.make_verdict(so_far, [&](int node) { return piece.next_collective[node] < 0; }),
-        checks.relay ? FlagRefs{checks.relay->flag()} : FlagRefs{});
+    checks.verdict =
+        own.graph.make_verdict(so_far, [&](int node) { return piece.next_collective[node] < 0; });
+    own.graph.prepare_latches(checks.verdict,
+                              checks.relay ? FlagRefs{checks.relay->flag()} : FlagRefs{});
     return checks;
   }
 

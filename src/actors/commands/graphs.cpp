@@ -88,7 +88,7 @@ VerdictPtr GraphRun::make_verdict(const Upstream& upstream,
   return upstream.verdict(first_failure, std::move(taken));
 }
 
-VerdictPtr GraphRun::prepare_latches(VerdictPtr verdict, const FlagRefs& extra) {
+void GraphRun::prepare_latches(const VerdictPtr& verdict, const FlagRefs& extra) {
   for (std::size_t i = 0; i < flags_.size(); ++i) {
     const Node& node = piece_.nodes[piece_.varying[i]];
     if (!node.is_latch()) continue;
@@ -96,7 +96,6 @@ VerdictPtr GraphRun::prepare_latches(VerdictPtr verdict, const FlagRefs& extra) 
     const BufferId latch = resolve(node.operands[0], arguments_.bindings).buffer.id;
     latches_[i] = resources_.flags().latch_op(latch, verdict, extra);
   }
-  return verdict;
 }
 
 GraphRun::Kept& GraphRun::kept() const {
@@ -225,8 +224,9 @@ Step run_graph(Executor& executor, const Command& command, const RunContext& run
   return executor.launch(command, [&](DeviceStream& stream) {
     GraphRun graph(executor, run, piece);
     const std::vector<Node>& nodes = graph.piece().nodes;
-    VerdictPtr verdict = graph.prepare_latches(
-        graph.make_verdict(executor.claimed().upstream, [](int /*node*/) { return true; }));
+    VerdictPtr verdict =
+        graph.make_verdict(executor.claimed().upstream, [](int /*node*/) { return true; });
+    graph.prepare_latches(verdict);
     // A lone kernel starts sooner without a graph.
     const bool lone = nodes.size() == 1 && nodes[0].function < 0;
     GraphRun::Variant* variant =

@@ -39,9 +39,9 @@ class GraphRun {
   /// verdict that covers those and `upstream`. Each node must be chosen once before it is
   /// enqueued.
   VerdictPtr make_verdict(const Upstream& upstream, const std::function<bool(int node)>& chosen);
-  /// Call it with the verdict of the whole run, before any node is enqueued. Returns the verdict to
-  /// use in its place. The graph's latches also read `extra`.
-  VerdictPtr prepare_latches(VerdictPtr verdict, const FlagRefs& extra = {});
+  /// Call it with the verdict of the whole run, before any node is enqueued. The graph's latches
+  /// also read `extra`.
+  void prepare_latches(const VerdictPtr& verdict, const FlagRefs& extra = {});
 
   /// Null if there is none.
   Variant* find(const Key& key);

@@ -28,6 +28,8 @@ void Executor::end_command() {
   has_claim_ = false;
   claim_.upstream.failure = nullptr;
   claim_.upstream.open.clear();
+  // Those of a command that was skipped.
+  resources_.flags().hand_over();
   ++sequence_;
 }
 
@@ -137,6 +139,12 @@ void Executor::commit_operand(std::size_t index, Point end, const VerdictPtr& ve
   // What an update read is part of its verdict, so it replaces the old marks too.
   buffer->marks.overwrite(where);
   if (verdict) buffer->marks.add(where, verdict, false);
+}
+
+void Executor::keep_flags_until(Point end) {
+  if (FlagRefs flags = resources_.flags().hand_over(); !flags.empty())
+    resources_.completions().after_lazily(
+        end, [kept = std::move(flags)](const FailurePtr& /*fatal*/) {});
 }
 
 void Executor::track(const Command& command, Point end, const VerdictPtr& verdict) {

@@ -96,6 +96,9 @@ class Executor {
 
  private:
   void commit_operand(std::size_t index, Point end, const VerdictPtr& verdict);
+  /// Keeps the flags that the command uses until its work has finished. Its verdict is not
+  /// enough: if it fails part-way that is dropped, while its first kernels still use them.
+  void keep_flags_until(Point end);
   /// Sees to it that a failure reaches `synchronize`, now or when the work has finished.
   void track(const Command& command, Point end, const VerdictPtr& verdict);
 
@@ -126,6 +129,7 @@ Launched Executor::enqueue(const Command& command, Lane lane, const Work& work) 
   }
   if (start) tracer.end_op(lane, start, command.name, claim_.operands);
   launched.end = timeline().advance(lane, command.name);
+  keep_flags_until(launched.end);
   // If the device itself is lost, this throws, and the worker fails now.
   if (failed) timeline().watch(launched.end);
   return launched;

@@ -58,12 +58,12 @@ FlagRef Flags::take(std::size_t count) {
     flags = std::exchange(unused_, unused_.subspan(count)).data();
   }
   std::uninitialized_fill_n(flags, count, Flag{});
-  return {flags, [free = free_, count](Flag* returned) {
-            const std::lock_guard lock(free->mutex);
-            std::vector<Flag*>& heap = free->by_count[count];
-            heap.push_back(returned);
-            std::ranges::push_heap(heap, std::greater{});
-          }};
+  return in_use_.emplace_back(flags, [free = free_, count](Flag* returned) {
+    const std::lock_guard lock(free->mutex);
+    std::vector<Flag*>& heap = free->by_count[count];
+    heap.push_back(returned);
+    std::ranges::push_heap(heap, std::greater{});
+  });
 }
 
 Verdict::Check Flags::check_of(FlagRef flag, const char* name, Index limit, bool is_private) const {
@@ -76,18 +76,15 @@ Verdict::Check Flags::check_of(FlagRef flag, const char* name, Index limit, bool
   };
 }
 
-op::LatchFailure Flags::latch_op(BufferId latch, VerdictPtr& verdict, FlagRefs flags) {
+op::LatchFailure Flags::latch_op(BufferId latch, const VerdictPtr& verdict, FlagRefs flags) {
   if (verdict && !verdict->collect_flags(latch, flags)) flags.emplace_back(take())->raised = 1;
   if (flags.empty()) return {};
   static_assert(sizeof(Flag) == 2 * sizeof(void*));
   const FlagRef room = take((flags.size() + 1) / 2);
   auto** list = reinterpret_cast<const Flag**>(room.get());
   std::ranges::transform(flags, list, &FlagRef::get);
-  const op::LatchFailure op{list, std::ssize(flags)};
-  Upstream upstream;
-  if (verdict) upstream.open.push_back(verdict);
-  verdict = upstream.verdict([room, kept = std::move(flags)] { return FailurePtr(); });
-  return op;
+  in_use_.insert(in_use_.end(), flags.begin(), flags.end());
+  return {list, std::ssize(flags)};
 }
 
 }  // namespace troupe::detail

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include "actors/execution/timeline.hpp"
@@ -25,9 +26,11 @@ class Flags {
   FlagRef take(std::size_t count = 1);
   /// Reads the flag of the op `name`, whose indices must be below `limit`.
   Verdict::Check check_of(FlagRef flag, const char* name, Index limit, bool is_private) const;
-  /// The op that sets `latch` if `verdict` fails, or if one of `flags` is raised. It replaces
-  /// `verdict` with one that also keeps what the op reads.
-  op::LatchFailure latch_op(BufferId latch, VerdictPtr& verdict, FlagRefs flags = {});
+  /// The op that sets `latch` if `verdict` fails, or if one of `flags` is raised.
+  op::LatchFailure latch_op(BufferId latch, const VerdictPtr& verdict, FlagRefs flags = {});
+  /// All that `take` has given, and that latch ops read, since the last call. It keeps them until
+  /// then.
+  FlagRefs hand_over() { return std::exchange(in_use_, {}); }
 
  private:
   struct Free {
@@ -45,6 +48,7 @@ class Flags {
   std::vector<Block> pages_;
   /// The part of the last page that has never been handed out.
   std::span<Flag> unused_;
+  FlagRefs in_use_;
   std::shared_ptr<Free> free_ = std::make_shared<Free>();
 };
 
