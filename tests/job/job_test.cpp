@@ -163,18 +163,19 @@ TEST(Jobs, GiveTheRightResultOrTheCauseWithAFaultAtAnyCall) {
 TEST(Jobs, AProcessThatGoesSilentFailsTheOthersWithinTheTimeOut) {
   for (const int lost : {0, 2}) {
     std::barrier all(3);
-    as_threads(3, {.workers = 1, .peer_timeout = 2s}, [&](Runtime& runtime, SocketBootstrap& end) {
-      const Group world = runtime.world();
-      world.barrier().get();
-      silence(lost, runtime, end, all);
-      for (int round = 0; round < 20 && !end.silent; ++round) {
-        const Tensors x = filled(world, 1);
-        world.all_reduce(x);
-        EXPECT_FAILS(peer, floats(x[0]), "process " + std::to_string(lost), "within 2 s");
-        EXPECT_TRUE(x[0].clear_error().get().intact);
-      }
-      all.arrive_and_wait();
-    });
+    as_threads(
+        3, {.workers = 1, .peer_timeout = 500ms}, [&](Runtime& runtime, SocketBootstrap& end) {
+          const Group world = runtime.world();
+          world.barrier().get();
+          silence(lost, runtime, end, all);
+          for (int round = 0; round < 20 && !end.silent; ++round) {
+            const Tensors x = filled(world, 1);
+            world.all_reduce(x);
+            EXPECT_FAILS(peer, floats(x[0]), "process " + std::to_string(lost), "within 0.5 s");
+            EXPECT_TRUE(x[0].clear_error().get().intact);
+          }
+          all.arrive_and_wait();
+        });
   }
 }
 
@@ -208,7 +209,7 @@ TEST(Jobs, AtTheEndAProcessIsWaitedForAsLongAsItAnswers) {
     std::atomic<bool> has_saved = false;
     const auto ends = SocketBootstrap::mesh(2);
     const auto options = [&](int process) {
-      return Options{.backend = Backend::host, .bootstrap = ends[process], .peer_timeout = 1s};
+      return Options{.backend = Backend::host, .bootstrap = ends[process], .peer_timeout = 500ms};
     };
     std::barrier both(2);
     std::latch gone(1);
@@ -216,7 +217,7 @@ TEST(Jobs, AtTheEndAProcessIsWaitedForAsLongAsItAnswers) {
       const std::jthread slow([&] {
         const Runtime runtime(options(0));
         silence(answers ? -1 : 0, runtime, *ends[0], both);
-        answers ? std::this_thread::sleep_for(2400ms) : gone.wait();
+        answers ? std::this_thread::sleep_for(1200ms) : gone.wait();
         has_saved = true;
       });
       silence(-1, Runtime(options(1)), *ends[1], both);
