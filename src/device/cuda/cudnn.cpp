@@ -123,7 +123,8 @@ std::shared_ptr<const CudnnPlan> Cudnn::plan_for(const op::Convolve& convolve,
 // the bits do not depend on addresses.
 bool Cudnn::try_convolve(CudaQueue& queue, const op::Convolve& convolve,
                          std::span<const View> views) {
-  if (!is_on_) return false;
+  // cuDNN's front end gives a convolution its factors as f32, and a kernel for f64 misreads those.
+  if (!is_on_ || views[0].type == DType::f64) return false;
   const LibraryCall in_cudnn;
   const std::shared_ptr<const CudnnPlan> plan = plan_for(convolve, views);
   if (!plan) return false;

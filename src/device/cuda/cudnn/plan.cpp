@@ -21,13 +21,12 @@ class FrontendPlan : public CudnnPlan {
  public:
   explicit FrontendPlan(DType type) {
     using Type = frontend::DataType_t;
-    const Type wide = type == DType::f64 ? Type::DOUBLE : Type::FLOAT;
     graph_
         .set_io_data_type(type == DType::f16    ? Type::HALF
                           : type == DType::bf16 ? Type::BFLOAT16
-                                                : wide)
-        .set_intermediate_data_type(wide)
-        .set_compute_data_type(wide);
+                                                : Type::FLOAT)
+        .set_intermediate_data_type(Type::FLOAT)
+        .set_compute_data_type(Type::FLOAT);
   }
 
   std::size_t workspace_bytes() const override { return graph_.get_workspace_size(); }
