@@ -11,17 +11,35 @@
 namespace troupe::detail {
 namespace {
 
-bool fits_sizes(const Tensor& x, const ExportedValue& exported) {
-  return std::ranges::equal(x.shape(), exported.sizes,
-                            [](std::int64_t size, const ExportedSize& wanted) {
-                              return !wanted.is_fixed() || wanted.example == size;
-                            });
+bool fits_sizes(const Tensor& x, const std::vector<ExportedSize>& sizes) {
+  return std::ranges::equal(x.shape(), sizes, [](std::int64_t size, const ExportedSize& wanted) {
+    return !wanted.is_fixed() || wanted.example == size;
+  });
+}
+
+// PyTorch 2.11 describes an LSTM's last states, and so all that is made of them, with an axis of
+// size 1 that they do not have when it runs them.
+bool misdescribes_states(const ExportedProgram& program) {
+  return std::ranges::any_of(program.steps, [&](const ExportedStep& step) {
+    return step.op == "lstm" && std::ranges::any_of(step.results, [&](const auto& value) {
+             return value && program.values[*value].rank() == 4;
+           });
+  });
+}
+
+bool fits_but_for_an_axis_of_1(const Tensor& x, const std::vector<ExportedSize>& sizes) {
+  for (std::ptrdiff_t axis = 0; axis < std::ssize(sizes); ++axis) {
+    std::vector rest = sizes;
+    rest.erase(rest.begin() + axis);
+    if (sizes[axis].is(1) && fits_sizes(x, rest)) return true;
+  }
+  return false;
 }
 
 Tensor checked_weight(const Weights& weights, const std::string& name,
                       const ExportedValue& exported) {
   const Tensor& weight = weights[name];
-  if (!fits_sizes(weight, exported) ||
+  if (!fits_sizes(weight, exported.sizes) ||
       (is_floating(exported.type) ? !is_floating(weight.dtype()) : weight.dtype() != exported.type))
     refuse_exported("ImportedModel: {} is {}{}, which is not what it was exported with", name,
                     to_string(weight.dtype()), to_string(weight.shape()));
@@ -74,7 +92,8 @@ std::vector<Computed> Runner::take_inputs(const Tensors& inputs) const {
 
 Tensor Runner::finished(const ExportedStep& step, const OpCall& call, Tensor result,
                         const ExportedValue& exported) const {
-  if (!fits_sizes(result, exported))
+  if (!fits_sizes(result, exported.sizes) &&
+      !(misdescribes_states(program_) && fits_but_for_an_axis_of_1(result, exported.sizes)))
     refuse_exported("its result has the shape {}, which the export did not foresee",
                     to_string(result.shape()));
   if (step.is_in_place) return copy_(call.tensor(step.arguments[0].first), result);

@@ -117,8 +117,9 @@ def test_an_imported_model_is_evaluated_as_in_pytorchs_evaluation_mode(runtime, 
     module = Noisy(lambda y: y * torch.empty_like(y[:, :1, :1, :1]).bernoulli_(0.6).div_(0.6))
     means = trained(module).evaluate(batch).get()
     logits = module.eval()(x).detach()
-    assert means["loss"] == pytest.approx(torch.nn.functional.cross_entropy(logits, labels), 1e-5)
-    assert means["right"] == pytest.approx((logits.argmax(1) == labels).double().mean())
+    loss = torch.nn.functional.cross_entropy(logits, labels).item()
+    assert means["loss"] == pytest.approx(loss, 1e-5)
+    assert means["right"] == pytest.approx((logits.argmax(1) == labels).double().mean().item())
     with pytest.raises(troupe.Error, match="evaluate cannot turn off"):
         trained(Noisy(lambda y: y * (torch.rand_like(y) < 0.6))).evaluate(batch)
 

@@ -67,7 +67,7 @@ FAMILIES = {
         F.cross_entropy(x[..., 0].mT, i, y[0].abs().detach(), ignore_index=2, label_smoothing=0.1)
         F.binary_cross_entropy_with_logits(x, (x * y).sigmoid(), reduction="none")
         F.nll_loss(x[..., 0].mT, i, y[0].abs().detach(), ignore_index=2); F.nll_loss(y[:4], i[0])
-        F.cross_entropy(x, (x * y).softmax(1), y[0, :4].abs().detach(), label_smoothing=0.1)
+        F.cross_entropy(x[:2], (x * y)[:2].softmax(1), y[0, :4].abs().detach(), label_smoothing=0.1)
         F.smooth_l1_loss(x, x * y, beta=0.5); F.huber_loss(x, x * y, "none", 2.0)
         F.kl_div(x, y.exp() * x.exp(), reduction="sum"); F.kl_div(x, x * y, log_target=True)
     """,
