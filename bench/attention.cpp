@@ -202,8 +202,7 @@ void measure() {
       {"one query of gpt2, batch 64", DType::bf16, {64, 1, 12, 64}, 4096, 12, false}};
   for (const bool cudnn : {true, false}) {
     // A program repeats its op, and all but one would be left out.
-    const Runtime runtime(
-        {.workers = 1, .backend = Backend::cuda, .cudnn = cudnn, .skipped_passes = {"simplify"}});
+    const Runtime runtime({.workers = 1, .backend = Backend::cuda, .fuse = false, .cudnn = cudnn});
     const bench::InputMaker maker(runtime.worker(0), 1 << 28);
     for (Case each : cases) {
       if (!cudnn && !each.is_long() && each.name != "gpt2" && each.name != "grouped") continue;
