@@ -12,7 +12,7 @@ if [[ ! -x $folder/bin/python ]]; then
 fi
 "$folder/bin/python" -m pip install --quiet --root-user-action ignore 'transformers>=5,<6' 'peft>=0.18,<1'
 TROUPE_TEST_TORCH=1 PYTHONPATH=$root/build/python \
-  "$folder/bin/python" -B -m pytest -q -rs -p no:cacheprovider \
+  "$folder/bin/python" -B -m pytest -q -rsfE -p no:cacheprovider \
   "$root"/tests/python/test_{fine_tuning,float8,habits,imported_ops,importing,interop,ops_beside_torch,transformers}.py
 "$root/build/bench/resnet" --small | "$folder/bin/python" -B "$root/bench/torch_resnet.py" --small
 PYTHONPATH=$root/build/python "$folder/bin/python" -B "$root/bench/importing.py" --small

@@ -75,7 +75,7 @@ troupe_test(embeddings ${with_python} huggingface_hub,numpy,safetensors
   ${here}/examples/embeddings.py ${PROJECT_BINARY_DIR})
 if(TROUPE_PYTHON)
   troupe_test(python env PYTHONPATH=${PROJECT_BINARY_DIR}/python ${with_python} huggingface_hub,hypothesis,jinja2,ml_dtypes,numpy,pytest,tokenizers
-    -m pytest -q -rs -p no:cacheprovider ${here}/python)
+    -m pytest -q -rsfE -p no:cacheprovider ${here}/python)
 endif()
 troupe_test(differentiated_ops bash ${here}/scripts/differentiated_ops.sh)
 troupe_test(layers bash ${here}/scripts/layers.sh)

@@ -82,6 +82,7 @@ def test_a_loader_may_be_dropped_by_its_own_source(run_script):
 def test_ctrl_c_ends_a_training_loop(run_script, wait):
     done = run_script(f"""
         import os, signal, threading, time
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         a = troupe.Runtime(1, backend=backend).worker(0)
         trainer = troupe.DataParallel(a, {{"w": a.zeros((1000, 1000))}}, lambda w, s: s[0] @ w["w"])
         threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
