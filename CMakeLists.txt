@@ -25,6 +25,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 include(cmake/Dependencies.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Cudnn.cmake)
+include(cmake/Cutlass.cmake)
 include(cmake/Embed.cmake)
 include(cmake/Options.cmake)
 

@@ -46,10 +46,11 @@ configure_with_python() {
   configure "$root/build" -DTROUPE_PYTHON=ON -DPython_EXECUTABLE="$root/build/python-tools/bin/python" "$@"
 }
 
-# install_cudnn FOLDER: NVIDIA's wheels, for whatever CMake has looked for there and not found.
-install_cudnn() {
+# install_from_nvidia FOLDER: NVIDIA's wheels, for whatever CMake has looked for there and not found.
+install_from_nvidia() {
   local cache=$1/CMakeCache.txt wheels=() nvcc
   if grep -q '^CUDNN_FRONTEND_DIR:.*NOTFOUND' "$cache"; then wheels+=(nvidia-cudnn-frontend==1.18.0); fi
+  if grep -q '^CUTLASS_INCLUDE_DIR:.*NOTFOUND' "$cache"; then wheels+=(nvidia-cutlass==4.2.0.0); fi
   if grep -Eq '^CUDNN_(INCLUDE_DIR|LIBRARY):.*NOTFOUND' "$cache"; then
     nvcc=$(sed -n 's/^CUDAToolkit_NVCC_EXECUTABLE:.*=//p' "$cache")
     wheels+=("nvidia-cudnn-cu$("$nvcc" --version | grep -oP 'release \K[0-9]+')==9.19.0.56")
@@ -72,7 +73,7 @@ configure() {
   export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
   local command=(cmake -S "$root" -B "$folder" --no-warn-unused-cli "${flags[@]}" "${@:2}" "${users_flags[@]}")
   log=$("${command[@]}" 2>&1) || status=$?
-  if [[ -f $folder/CMakeCache.txt ]] && install_cudnn "$folder"; then
+  if [[ -f $folder/CMakeCache.txt ]] && install_from_nvidia "$folder"; then
     status=0
     log=$("${command[@]}" 2>&1) || status=$?
   fi

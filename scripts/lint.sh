@@ -26,7 +26,8 @@ mkdir -p build/lint
 jq --arg flags "-std=c++20 -x cuda --cuda-host-only --cuda-gpu-arch=sm_90 --cuda-path=$toolkit
     -Wno-unknown-cuda-version -isystem $PWD/build/lint -isystem $toolkit/include/cccl" '
   map(if .file | endswith(".cu") then
-    .command = ([$flags | scan("\\S+")] + [.command | scan(" (-[ID]\\S+)")[]] + ["-c", .file]
+    .command = ([$flags | scan("\\S+")] + [.command | scan(" (-[ID]\\S+)")[]]
+                + [.command | scan(" -isystem[= ](\\S+(?:cutlass\\S+|/generated))")[] | "-isystem" + .] + ["-c", .file]
                 | "clang++ " + join(" "))
   else . end)' build/compile_commands.json >build/lint/compile_commands.json
 

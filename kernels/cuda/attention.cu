@@ -1,5 +1,6 @@
 // Attention's forward pass.
 #include "kernels/cuda/changed_scores.cuh"
+#include "kernels/cuda/hopper/launch.hpp"
 
 namespace troupe::detail::kernels {
 namespace {
@@ -185,14 +186,22 @@ bool try_attention(Queue& queue, const op::Attention& attention, std::span<const
                                                        T, std::integral_constant<int, Size>) {
     const AttentionOperands<T> job(attention.scale, attention.mask, named(attention, views), flag);
     const bool in_packs = heads_are_in_packs(named(attention, views));
-    if (attention.mask.changes.any()) {
-      using Shape = ChangedForwardTiling<T, std::max(Size, 64)>;
+    const bool changes = attention.mask.changes.any();
+    if (!changes && !job.sequences.packed() && job.sequences.query_rows <= few_queries)
+      return launch_for_few<T, Size>(queue, job, in_packs);
+    const ScoreRule<T> rule(attention.mask.changes, named(attention, views).mask.changes);
+    constexpr int changed_size = std::max(Size, 64);
+    if constexpr (hopper::has_kernels<T, changed_size>) {
+      if ((changes || Size == changed_size) &&
+          hopper::Kernels<T, changed_size>::try_forward(queue, job, rule, named(attention, views)))
+        return;
+    }
+    if (changes) {
+      using Shape = ChangedForwardTiling<T, changed_size>;
       return launch_blocks<Shape>(
           queue, job, {job.sequences, job.heads, 1, job.sequences.query_rows, Shape::own}, in_packs,
-          {}, {attention.mask.changes, named(attention, views).mask.changes});
+          {}, rule);
     }
-    if (!job.sequences.packed() && job.sequences.query_rows <= few_queries)
-      return launch_for_few<T, Size>(queue, job, in_packs);
     using Shape = ForwardTiling<T, Size>;
     launch_blocks<Shape>(queue, job,
                          {job.sequences, job.heads, 1, job.sequences.query_rows, Shape::own},

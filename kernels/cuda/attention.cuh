@@ -102,8 +102,20 @@ struct BlockOrder {
                                                        : divide_up(rows, tile_rows))),
         blocks(heads * parts * tiles * (sequences.packed() ? 1 : sequences.count)) {}
 
+  /// Each part is another sequence, so that the longest tiles of several start first. Few enough
+  /// run together for the cache to keep what their blocks share.
+  static BlockOrder in_bunches(const Sequences& sequences, Index heads, Index rows, int tile_rows) {
+    BlockOrder order(sequences, heads, 1, rows, tile_rows);
+    if (sequences.packed()) return order;
+    order.parts_are_sequences = true;
+    order.parts = static_cast<unsigned>(std::max<Index>(48 / heads, 1));
+    while (sequences.count % order.parts != 0) --order.parts;
+    return order;
+  }
+
   unsigned heads, parts, tiles;
   Index blocks;
+  bool parts_are_sequences = false;
 };
 
 template <int TileRows>
@@ -129,7 +141,7 @@ struct BlockPlace {
       }
       tile -= first_tile(number);
     }
-    sequence = sequences[number];
+    sequence = sequences[order.parts_are_sequences ? (number * order.parts) + part : number];
     top = tile >= 0 && tile < (1 << 30) / TileRows ? static_cast<int>(tile) * TileRows : 1 << 30;
   }
 

@@ -3,6 +3,8 @@
 // exactly.
 #include "kernels/cuda/changed_scores.cuh"
 #include "kernels/cuda/gpu.cuh"
+#include "kernels/cuda/hopper/launch.hpp"
+#include "kernels/cuda/query_terms.cuh"
 
 namespace troupe::detail::kernels {
 namespace {
@@ -18,28 +20,6 @@ __device__ __forceinline__ void weigh(float& score, float& pull, float scale,
   // The forward pass may have rounded a huge score otherwise.
   score = exponential(at_most_zero(fmaf(score, scale, -terms.log_sum)));
   pull = score * (pull - terms.drift);
-}
-
-template <class Shape>
-__device__ __forceinline__ QueryTerms<float> terms_of(
-    const AttentionGradOperands<typename Shape::T>& job, const Sequence& sequence, int query,
-    int head) {
-  constexpr int n = pack_size<typename Shape::T>;
-  const bool exists = query < sequence.queries;
-  const Index token = sequence.start + query, line = job.line(sequence.batch, token, head);
-  float drift = 0;
-#pragma unroll 4
-  for (int column = lane_number() % 4 * n; exists && column < job.size; column += 4 * n) {
-    const auto y = load_some<n>(job.y.at(sequence.batch, token, head) + column, job.size - column);
-    const auto dy =
-        load_some<n>(job.dy.at(sequence.batch, token, head) + column, job.size - column);
-#pragma unroll
-    for (int j = 0; j < n; ++j) drift = fmaf(widen(y.at[j]), widen(dy.at[j]), drift);
-  }
-  const QueryTerms<float> terms{exists ? job.log_sums[line] : 0,
-                                along_row(drift, [](float a, float b) { return a + b; })};
-  if (exists && lane_number() % 4 == 0) job.terms[line] = terms;
-  return terms;
 }
 
 template <class Shape>
@@ -65,7 +45,7 @@ __global__ void __launch_bounds__(Shape::threads, Shape::blocks_on_sm)
   mover.template load<Shape::own>(dy, queries, rows_of(job.dy, 0));
   std::array<std::array<QueryTerms<float>, 2>, m_bands> terms;
   each_own_row<m_bands>([&](int m, int half) {
-    terms[m][half] = terms_of<Shape>(job, sequence, at.top + top + own_row(m, half), at.head);
+    terms[m][half] = find_terms<Shape>(job, sequence, at.top + top + own_row(m, half), at.head);
   });
   const KeyLimits<m_bands> limits(
       [&](int row) { return sequence.keys_seen_by(at.top + top + row); });
@@ -293,7 +273,15 @@ using ChangedBackwardTiling = Tiling<T, Size, 4, 1, Size * sizeof(T) == 512 ? 16
 
 template <class Shape>
 void launch_grads(Queue& queue, const AttentionGradOperands<typename Shape::T>& job,
-                  const HeadMover<Shape>& mover, const GradRule<Shape>& rule) {
+                  const ScoreGradRule<typename Shape::T>& changes,
+                  const op::ViewsOf<op::AttentionGrad>& views) {
+  if constexpr (hopper::has_kernels<typename Shape::T, Shape::size>) {
+    if (hopper::Kernels<typename Shape::T, Shape::size>::try_grads(queue, job, changes, views))
+      return;
+  }
+  const HeadMover<Shape> mover{static_cast<int>(job.size), heads_are_in_packs(views)};
+  GradRule<Shape> rule;
+  if constexpr (Shape::changes) rule = changes;
   const auto launch = [&](auto* kernel, const BlockOrder& order) {
     launch_kernel(queue, kernel,
                   {static_cast<unsigned>(order.blocks), Shape::threads, Shape::shared_bytes(2)},
@@ -312,7 +300,7 @@ void launch_changed_grads(Queue& queue, const op::AttentionGrad& grad, std::span
   const AttentionGradPass<typename Shape::T> job(gpu, grad, own, flag);
   const HeadMover<Shape> mover{static_cast<int>(job.size), heads_are_in_packs(own)};
   restore_shares(gpu, job);
-  launch_grads<Shape>(queue, job, mover, job.rule);
+  launch_grads<Shape>(queue, job, job.rule, own);
   if (own.of_bias == nullptr) return;
   const View& result = *own.of_bias;
   if (job.sequences.packed() || result.size(2) != job.sequences.query_rows ||
@@ -340,8 +328,7 @@ bool try_attention_grad(Queue& queue, const op::AttentionGrad& grad, std::span<c
                                                                                     views, flag);
         AttentionGradOperands<T> job(grad, named(grad, views), flag);
         job.terms = reinterpret_cast<QueryTerms<float>*>(queue.scratch(job.scratch_bytes()));
-        launch_grads<BackwardTiling<T, Size>>(
-            queue, job, {static_cast<int>(job.size), heads_are_in_packs(named(grad, views))}, {});
+        launch_grads<BackwardTiling<T, Size>>(queue, job, {}, named(grad, views));
       });
 }
 

@@ -1,8 +1,8 @@
 // Attention to a cache of pages. Blocks take the spans that the host has planned, longest first,
 // one head at a time. Where a token's keys are in parts, the block that ends last merges them, in
 // their order.
-#include "kernels/cuda/running_softmax.cuh"
-#include "kernels/portable/paged.hpp"
+#include "kernels/cuda/hopper/launch.hpp"
+#include "kernels/cuda/key_spans.cuh"
 
 namespace troupe::detail::kernels {
 namespace {
@@ -20,20 +20,6 @@ using LoneTiling =
 template <class T, int Size, int M = is_half<T> && Size <= 128 ? 2 : 1>
 using RunTiling = Tiling<T, Size, KeySpan::most_tokens / 16 / M, M,
                          std::clamp<int>(8192 / (Size * sizeof(T)), page_tokens, 64)>;
-
-/// One list of spans. An *item* is one span's work for one block's heads.
-struct SpanList {
-  const KeySpan* spans;
-  int items, items_per_span;
-  /// The items that blocks have asked for, and then for each item, the parts that have ended.
-  int* counters;
-  /// The results of parts, as [item][row], and their log sums.
-  float *parts, *log_sums;
-  /// Of an item.
-  int rows;
-  /// How many keys a token sees.
-  int window;
-};
 
 // It also sets the counters of the kernels after it to 0.
 template <class T>
@@ -55,30 +41,14 @@ __global__ void __launch_bounds__(block_threads / 2)
 }
 
 template <class Shape>
-struct SpanWork {
+struct SpanPass : SpanWork<Shape> {
+  using Work = SpanWork<Shape>;
+  using Work::first_key_of, Work::is_lone, Work::job, Work::key_head, Work::page_of, Work::rows,
+      Work::span, Work::Work;
   using T = typename Shape::T;
   using Rows = typename Shape::Rows;
-  static constexpr bool is_lone = Shape::threads == warp_threads;
   static constexpr int pages_each = Shape::passing / page_tokens, n = pack_size<T>;
 
-  __device__ __forceinline__ SpanWork(const PagedHeads<T>& job, const SpanList& list, int item)
-      : job(job), list(list), item(item) {
-    if (item < list.items) span = list.spans[item / list.items_per_span];
-    span.begin = max(span.begin, first_key_of(0) / page_tokens * page_tokens);
-    const int group = job.heads / job.key_heads, own = item % list.items_per_span;
-    const int bands = list.items_per_span / job.key_heads;
-    key_head = own / bands;
-    head = is_lone ? (key_head * group) + (own % bands * Shape::own) : own;
-    rows = is_lone ? min(Shape::own, ((key_head + 1) * group) - head) : span.tokens;
-  }
-
-  __device__ __forceinline__ T* y(int row) const {
-    return is_lone ? job.y.at(0, span.token, head + row) : job.y.at(0, span.token + row, head);
-  }
-  /// It may be negative.
-  __device__ __forceinline__ int first_key_of(int row) const {
-    return span.position + (is_lone ? 0 : row) + 1 - list.window;
-  }
   /// In a tile of keys from `first` on.
   __device__ __forceinline__ void hide_before_window(Sums<Shape::m, Shape::passing>& scores,
                                                      int first) const {
@@ -89,10 +59,6 @@ struct SpanWork {
         if (own_column(piece, i) < begin) scores[m][piece][i] = least<float>();
       });
     });
-  }
-  /// Of the page that holds this key, or 0 past the span's end.
-  __device__ __forceinline__ int page_of(int key) const {
-    return key < span.end ? job.tokens.pages[span.first_page + (key / page_tokens)] : 0;
   }
 
   // Keys past the end become zeros, so what another request has left in a page reaches no result.
@@ -136,7 +102,7 @@ struct SpanWork {
         prefetch(job.keys_in(page, key_head) + (lane_number() * job.size));
     }
     follow_predecessor();
-    mover.template load<Shape::own>(q, rows, [&](int row) { return y(row); });
+    mover.template load<Shape::own>(q, rows, [&](int row) { return this->y(row); });
     const KeyLimits<Shape::m> limits([&](int row) {
       if (is_lone) return span.end;
       return top < rows ? min(span.position + top + row + 1, span.end) : 0;
@@ -155,66 +121,8 @@ struct SpanWork {
               [&](auto& scores) { hide_before_window(scores, first); });
         });
     softmax.finish();
-    if (span.parts == 1) {
-      return mover.template store<Shape::size>(
-          sums, [&](int m, int half) { return softmax.share(m, half); }, q.from(top), rows - top, 0,
-          [&](int row) { return y(top + row); });
-    }
-    each_own_row<Shape::m>([&](int m, int half) {
-      const int row = top + own_row(m, half), line = (item * list.rows) + row;
-      if (row >= rows) return;
-      if (lane_number() % 4 == 0) list.log_sums[line] = softmax.log_sum(m, half);
-      softmax.template write_row<Shape::size>(sums, m, half,
-                                              list.parts + (Index{line} * Shape::size));
-    });
-    const int first_item = item - (span.part * list.items_per_span);
-    __threadfence();
-    __syncthreads();
-    const bool is_last =
-        threadIdx.x == 0 && atomicAdd(list.counters + 1 + first_item, 1) == span.parts - 1;
-    if (__syncthreads_or(is_last ? 1 : 0) != 0) merge(first_item);
+    this->write(softmax, sums, q.from(top));
   }
-
-  // A thread has the loads of several parts in flight, for two runs of four elements.
-  __device__ __forceinline__ void merge(int first_item) const {
-    [[maybe_unused]] constexpr int rounds_at_once = is_lone ? 1 : 4;
-    constexpr int at_once = is_lone ? 8 : 2, runs = Shape::size / 8;
-    __threadfence();
-#pragma unroll rounds_at_once
-    for (int i = static_cast<int>(threadIdx.x); i < rows * runs; i += Shape::threads) {
-      const int row = i / runs, column = i % runs * 8;
-      std::array all{Merged::nothing(), Merged::nothing()};
-      for (int first = 0; first < span.parts; first += at_once) {
-        std::array<std::array<float4, 2>, at_once> sums;
-        std::array<float, at_once> log_sums;
-#pragma unroll
-        for (int j = 0; j < at_once; ++j) {
-          const int part = min(first + j, span.parts - 1);
-          const Index line = (Index{first_item + (part * list.items_per_span)} * list.rows) + row;
-          const auto* from =
-              reinterpret_cast<const float4*>(list.parts + (line * Shape::size) + column);
-          sums[j] = {__ldcg(from), __ldcg(from + 1)};
-          log_sums[j] = __ldcg(list.log_sums + line);
-        }
-#pragma unroll
-        for (int j = 0; j < 2 * at_once; ++j) {
-          const auto [a, b, c, d] = sums[j / 2][j % 2];
-          if (first + (j / 2) < span.parts) all[j % 2].add({{{a, b, c, d}}, log_sums[j / 2], 1});
-        }
-      }
-      Pack<float, 8> result;
-#pragma unroll
-      for (int j = 0; j < 8; ++j)
-        result.at[j] =
-            all[0].total == 0 ? 0 : all[j / 4].sums.at[j % 4] * quick_reciprocal(all[0].total);
-      write_some(y(row) + column, narrow_pack<T>(result), job.size - column);
-    }
-  }
-
-  const PagedHeads<T>& job;
-  const SpanList& list;
-  KeySpan span{};
-  int item, key_head, head, rows;
 };
 
 // The kernel before it writes only the queries, the cache and the counters. It lets this one start
@@ -225,7 +133,7 @@ __global__ void __launch_bounds__(Shape::threads, Shape::threads == 4 * warp_thr
                     const __grid_constant__ SpanList list) {
   __shared__ int next_item;
   for (int item = static_cast<int>(blockIdx.x);;) {
-    const SpanWork<Shape> work(job, list, item);
+    const SpanPass<Shape> work(job, list, item);
     if (work.span.tokens == 0) return follow_predecessor();
     work.attend();
     if (static_cast<int>(gridDim.x) >= list.items) return;
@@ -259,11 +167,15 @@ class ListLaunch {
   Index counters() const { return divide_up(split_items_ + 1, 4) * 4; }
   Index results() const { return divide_up(split_items_ * list_.rows, 4) * 4 * (Shape::size + 1); }
 
-  void launch(Queue& queue, int* counters, float* results) {
+  void launch(Queue& queue, int* counters, float* results,
+              const op::ViewsOf<op::PagedAttention>& views) {
     if (list_.items == 0) return;
     list_.counters = counters;
     list_.parts = results;
     list_.log_sums = results + (split_items_ * list_.rows * Shape::size);
+    if constexpr (!SpanWork<Shape>::is_lone && hopper::has_kernels<T, Shape::size>) {
+      if (hopper::Kernels<T, Shape::size>::try_runs(queue, job_, list_, views)) return;
+    }
     const Index on_sm = std::clamp<Index>(most_shared_bytes() / (Shape::shared_bytes(1) + 1024), 1,
                                           SpanWork<Shape>::is_lone ? 12 : 2);
     const auto blocks =
@@ -295,8 +207,8 @@ bool try_launches(Queue& queue, const op::PagedAttention& attention,
   const Index teams = views.q.size(1) * job.teams_per_token();
   launch_kernel(queue, prepare_heads<T>, Team::grid_for(teams, warp_threads), job,
                 static_cast<int>(teams), counters, static_cast<int>(count));
-  lone.launch(queue, counters, results);
-  runs.launch(queue, counters + lone.counters(), results);
+  lone.launch(queue, counters, results, views);
+  runs.launch(queue, counters + lone.counters(), results, views);
   return true;
 }
 

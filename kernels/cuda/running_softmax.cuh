@@ -14,22 +14,31 @@ struct RunningSoftmax {
     each_own_row<M>([&](int m, int half) { peak[m][half] = std::numeric_limits<float>::lowest(); });
   }
 
-  /// Turns scores into weights, and brings `y` to the same footing.
-  template <int Keys, int Size>
-  __device__ __forceinline__ void weigh(Sums<M, Keys>& scores, Sums<M, Size>& y) {
+  using Factors = std::array<std::array<float, 2>, M>;
+
+  /// Turns scores into weights. Returns what brings the sums so far to the same footing.
+  template <int Keys>
+  __device__ __forceinline__ Factors weigh(Sums<M, Keys>& scores) {
+    Factors factors;
     each_own_row<M>([&](int m, int half) {
       float higher = peak[m][half];
       each_in_row<Keys>(half,
                         [&](int piece, int i) { higher = fmaxf(higher, scores[m][piece][i]); });
       higher = along_row(higher, [](float a, float b) { return fmaxf(a, b); });
-      const float factor = exponential(peak[m][half] - higher);
+      factors[m][half] = exponential(peak[m][half] - higher);
       peak[m][half] = higher;
       float more = 0;
       each_in_row<Keys>(half, [&](int piece, int i) {
         more += scores[m][piece][i] = exponential(scores[m][piece][i] - higher);
       });
-      sum[m][half] = fmaf(sum[m][half], factor, more);
-      each_in_row<Size>(half, [&](int piece, int i) { y[m][piece][i] *= factor; });
+      sum[m][half] = fmaf(sum[m][half], factors[m][half], more);
+    });
+    return factors;
+  }
+  template <int Size>
+  static __device__ __forceinline__ void rescale(Sums<M, Size>& y, const Factors& factors) {
+    each_own_row<M>([&](int m, int half) {
+      each_in_row<Size>(half, [&](int piece, int i) { y[m][piece][i] *= factors[m][half]; });
     });
   }
 
@@ -47,7 +56,7 @@ struct RunningSoftmax {
     });
     limits.template hide_unseen<keys>(scores, first, least<float>());
     static_cast<void>(hide_more(scores));
-    weigh<keys, Shape::size>(scores, y);
+    rescale<Shape::size>(y, weigh<keys>(scores));
     v.template add_weighted<M, keys, Shape::size>(y, scores, 0);
   }
 

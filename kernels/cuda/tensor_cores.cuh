@@ -64,6 +64,12 @@ __device__ __forceinline__ void start_copy([[maybe_unused]] void* to,
   }
 }
 
+/// Subnormal results are 0.
+__device__ __forceinline__ float power_of_2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 /// The lesser of `x` and 0, or NaN.
 __device__ __forceinline__ float at_most_zero(float x) {
   TROUPE_AMPERE_ASM("min.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));

@@ -104,11 +104,13 @@ template <class T>
 struct RestoreShares : AttentionGradPass<T> {
   using W = Wide<T>;
 
+  static TROUPE_SHARED bool is_for(W log_sum) { return std::abs(log_sum) > 256; }
+
   template <class Team>
   TROUPE_SHARED void operator()(const Team& team, Index job) const {
     const HeadPlace at(this->sequences, job, this->sequences.query_rows, this->heads);
     const W log_sum = this->log_sums[job];
-    const Index end = std::abs(log_sum) > 256 ? at.keys_end() : 0;
+    const Index end = is_for(log_sum) ? at.keys_end() : 0;
     W total = 0;
     ScorePlace place = at.first_score(this->rule);
     for (place.key += team.lane; place.key < end; place.key += team.size) {

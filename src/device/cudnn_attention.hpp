@@ -30,6 +30,10 @@ inline bool suits_cudnn(const op::AttentionMask& mask, bool plans_any_length, DT
          q[3] <= 256;
 }
 
+/// Where troupe has its kernels for sm_90, their backward pass is faster than the one of cuDNN's
+/// that repeats exactly, and needs no workspace.
+inline bool suits_hopper_backward(const Shape& q) { return q[3] > 32 && q[3] <= 128; }
+
 struct CudnnCalls {
   /// How many batches, and heads of keys, go into one call, and how many calls run side by side.
   Index batches, key_heads, branches = 1;

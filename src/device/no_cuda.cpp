@@ -48,6 +48,7 @@ std::uint64_t start_range(const char* /*name*/) { return 0; }
 void end_range(std::uint64_t /*id*/) {}
 
 bool can_compile_for(const DeviceProperties& /*gpu*/) { return false; }
+bool has_hopper_kernels_for(const DeviceProperties& /*gpu*/) { return false; }
 bool has_cudnn_for(const DeviceProperties& /*gpu*/) { return false; }
 
 }  // namespace troupe::detail

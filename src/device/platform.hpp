@@ -76,6 +76,7 @@ std::unique_ptr<Device> open_cuda_device(const Platform& platform, Owner owner,
 /// Whether kernels can be compiled for this GPU at run time, and whether it can use cuDNN.
 bool can_compile_for(const DeviceProperties& gpu);
 bool has_cudnn_for(const DeviceProperties& gpu);
+bool has_hopper_kernels_for(const DeviceProperties& gpu);
 /// These four are for any thread. The streams are of other code, on the GPU with this ordinal.
 std::shared_ptr<const DeviceEvent> record_on_foreign_stream(int ordinal, void* stream);
 void make_foreign_stream_wait(int ordinal, void* stream, const DeviceEvent& event);

@@ -133,6 +133,8 @@ TEST_F(Compiling, AttentionsBackwardPassBorrowsWhatIsDeadByThen) {
   };
   EXPECT_EQ(workspace_after(bytes), 0);
   EXPECT_GE(workspace_after(2 * scores), scores);
+  options.has_hopper_kernels = true;
+  EXPECT_EQ(workspace_after(2 * scores), 0);
 }
 
 TEST_F(Compiling, AProductItsBiasAndItsActivationAreOneNode) {

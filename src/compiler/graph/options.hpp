@@ -14,7 +14,7 @@ struct CompileOptions {
   std::vector<std::string> skipped{};
   /// The devices can run an `op::Region`.
   bool has_regions = true;
-  bool is_on_gpu = false, has_cudnn = false;
+  bool is_on_gpu = false, has_cudnn = false, has_hopper_kernels = false;
   /// The program runs with no further call of its function, so no other shapes follow.
   bool is_frozen = true;
   int sm_count = 1;

@@ -23,7 +23,9 @@ std::size_t plan_attention(Node& node, std::size_t dead_bytes, const CompileOpti
   grad->plans_any_length = affords_any_length(grad->mask, options);
   const auto own = named(*grad, node.operands).forward;
   const Shape &q = own.q.layout.shape, &k = own.k.layout.shape;
-  if (!suits_cudnn(grad->mask, grad->plans_any_length, own.q.type, q, k)) return 0;
+  if (!suits_cudnn(grad->mask, grad->plans_any_length, own.q.type, q, k) ||
+      (options.has_hopper_kernels && suits_hopper_backward(q)))
+    return 0;
   const std::optional<CudnnCalls> calls =
       backward_calls(q, k, std::max(usual_attention_workspace, dead_bytes), options.sm_count);
   // With a little more, for what cuDNN aligns and counts.

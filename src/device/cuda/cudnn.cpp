@@ -97,7 +97,9 @@ bool Cudnn::try_forward(CudaQueue& queue, const op::Attention& attention,
 bool Cudnn::try_backward(CudaQueue& queue, const op::AttentionGrad& grad,
                          std::span<const View> views, const View* workspace) {
   const auto own = named(grad, views).forward;
-  if (!suits(grad.mask, grad.plans_any_length, own, views)) return false;
+  if (!suits(grad.mask, grad.plans_any_length, own, views) ||
+      (has_hopper_kernels_ && suits_hopper_backward(own.q.layout.shape)))
+    return false;
   const std::optional<CudnnCalls> share =
       backward_calls(own.q.layout.shape, own.k.layout.shape,
                      workspace != nullptr ? workspace->layout.count() : usual_attention_workspace,

@@ -13,7 +13,8 @@ namespace troupe::detail {
 /// Whether it takes an op depends on the op alone, and never on the plans that it has.
 class Cudnn {
  public:
-  explicit Cudnn(bool is_wanted) : is_on_(is_wanted) {}
+  Cudnn(bool is_wanted, bool has_hopper_kernels)
+      : is_on_(is_wanted), has_hopper_kernels_(has_hopper_kernels) {}
 
   bool try_forward(CudaQueue& queue, const op::Attention& attention, std::span<const View> views);
   /// `workspace` may be null.
@@ -34,7 +35,7 @@ class Cudnn {
   bool try_run(CudaQueue& queue, const CudnnProblem& whole, const CudnnCalls& share,
                const View* lent);
 
-  bool is_on_;
+  bool is_on_, has_hopper_kernels_;
   CudnnHandle handle_;
   Branches branches_;
   LruCache<std::vector<Index>, std::shared_ptr<const CudnnPlan>> plans_{max_plans};

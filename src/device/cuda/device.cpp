@@ -49,7 +49,8 @@ class CudaDevice final : public Device {
         sm_count_(platform.gpus[owner.gpu].properties.sm_count),
         total_memory_(platform.gpus[owner.gpu].properties.global_memory),
         blas_(options),
-        cudnn_(options.cudnn && has_cudnn_for(platform.gpus[owner.gpu].properties)),
+        cudnn_(options.cudnn && has_cudnn_for(platform.gpus[owner.gpu].properties),
+               has_hopper_kernels_for(platform.gpus[owner.gpu].properties)),
         compiled_(options.compile, platform.gpus[owner.gpu].properties) {
     check(cudaSetDevice(platform.gpus[owner.gpu].ordinal));
     require_kernel_code();
