@@ -1,5 +1,7 @@
 """The compiler, as Python sees it."""
 
+import re
+
 import numpy as np
 import pytest
 import troupe
@@ -41,3 +43,18 @@ def test_functions_and_trainers_dump_their_latest_program():
         trainer.step([[x]], 0.1)
         assert "softmax(" in function.dump()
         assert "tanh_grad" in trainer.dump()
+
+
+def test_a_batch_norm_stores_no_f32_copy_of_its_input(worker):
+    x = worker.random((16384, 64), troupe.Normal(), troupe.bf16)
+    gain, kept = worker.full(64, 1, troupe.bf16), []
+
+    def loss(own):
+        return (
+            troupe.relu(troupe.batch_norm(own[0], None, None, own[1], own[1], training=True))
+            @ x[:64]
+        )
+
+    program = troupe.record(lambda: kept.extend(troupe.value_and_grad(loss, [x, gain]).gradients))
+    assert "region{" in program.dump()
+    assert not re.search(r"%\d+ f32\[(1, 1, )?16384, 64\]", program.dump())

@@ -1,5 +1,6 @@
 // Batch and group norm, from element-wise ops and sums, which the compiler merges. Their own rule
-// keeps only the input for the backward pass.
+// keeps only the input for the backward pass. Each pass over the input widens and centres it anew,
+// since that is faster than storing those values for the next.
 #include <cmath>
 
 #include <troupe/troupe.hpp>
@@ -17,7 +18,11 @@ struct NormAxes {
   Axes others;
   std::optional<int> channels{};
 
-  Tensor mean_of(const Tensor& x) const { return mean_over_channels(mean(x, keep(others))); }
+  // A region can sum columns, but not take their mean.
+  Tensor mean_of(const Tensor& x) const {
+    const Tensor sums = sum(x, keep(others));
+    return mean_over_channels(sums) / (x.count() / sums.count());
+  }
   Tensor mean_over_channels(const Tensor& x) const {
     return channels ? mean(x, keep(*channels)) : x;
   }
@@ -31,27 +36,31 @@ Tensor times_gain(const Tensor& x, const Tensor& gain) {
   return gain.defined() ? x * as_type(gain, x.dtype()) : x;
 }
 
-Tensor scaled_and_shifted(const Tensor& centred, const Tensor& scale, const Tensor& gain,
-                          const Tensor& bias, DType type) {
-  const Tensor y = centred * times_gain(scale, gain);
-  return as_type(bias.defined() ? y + as_type(bias, y.dtype()) : y, type);
+// The vectors are made ready first, so that the ops on `x` follow each other and become one kernel.
+Tensor scaled_and_shifted(const Tensor& x, const Tensor& mean, const Tensor& scale,
+                          const Tensor& gain, const Tensor& bias, DType type) {
+  const Tensor factor = times_gain(scale, gain),
+               shift = bias.defined() ? as_type(bias, scale.dtype()) : bias;
+  const Tensor y = (as_type(x, scale.dtype()) - mean) * factor;
+  return as_type(shift.defined() ? y + shift : y, type);
 }
 
 void standardise_backward(Backward& back, const NormAxes& axes) {
   const Tensor x = back.nearby(0), gain = back.nearby(1), scale = back.nearby(3);
-  const Tensor dy = as_type(back.output_gradient(), scale.dtype()),
-               standard = (as_type(x, scale.dtype()) - back.nearby(2)) * scale;
-  const Tensor of_bias = sum(dy, keep(axes.others)),
-               of_gain = sum(dy * standard, keep(axes.others));
+  const auto wide = [&](const Tensor& each) { return as_type(each, scale.dtype()); };
+  const auto centred = [&] { return wide(x) - back.nearby(2); };
+  const Tensor dy = wide(back.output_gradient()), of_bias = sum(dy, keep(axes.others)),
+               of_gain = sum(dy * centred(), keep(axes.others)) * scale;
   back.give(1, of_gain);
   back.give(2, of_bias);
   if (!back.wants(0)) return;
-  const auto mean_of = [&](const Tensor& sums) {
-    return axes.mean_over_channels(times_gain(sums, gain)) / (x.count() / sums.count());
+  const auto scaled_mean = [&](const Tensor& sums) {
+    return axes.mean_over_channels(times_gain(sums, gain)) * scale / (x.count() / sums.count());
   };
-  back.give(
-      0, as_type((times_gain(dy, gain) - mean_of(of_bias) - (standard * mean_of(of_gain))) * scale,
-                 x.dtype()));
+  const Tensor factor = times_gain(scale, gain), shift = scaled_mean(of_bias),
+               slope = scaled_mean(of_gain) * scale;
+  const Tensor shifted = (wide(back.output_gradient()) * factor) - shift;
+  back.give(0, as_type(shifted - (centred() * slope), x.dtype()));
 }
 
 // `gain` and `bias` broadcast to `x`. On a group, the ops' own rules differentiate it.
@@ -60,12 +69,14 @@ Tensor standardise(const char* name, const Tensor& x, const NormAxes& axes, cons
   std::optional<TracedOp> op;
   if (is_tracing() && !x.is_on_group())
     op.emplace(name, Tensors{x, gain, bias}, Tensors{}, Tensors{x, gain});
-  const Tensor wide = as_type(x, wide_type(x));
-  found.mean = axes.mean_of(wide);
-  const Tensor centred = wide - found.mean;
-  found.variance = axes.mean_of(centred * centred);
+  // On a group it is widened once, so that its gradient's terms are added before they are rounded.
+  const Tensor source = x.is_on_group() ? as_type(x, wide_type(x)) : x;
+  const auto wide = [&] { return as_type(source, wide_type(x)); };
+  const auto squared = [](const Tensor& each) { return each * each; };
+  found.mean = axes.mean_of(wide());
+  found.variance = axes.mean_of(squared(wide() - found.mean));
   const Tensor scale = rsqrt(found.variance + epsilon);
-  Tensor y = scaled_and_shifted(centred, scale, gain, bias, x.dtype());
+  Tensor y = scaled_and_shifted(source, found.mean, scale, gain, bias, x.dtype());
   if (op)
     op->finish({y}, {found.mean, scale},
                [axes](Backward& back) { standardise_backward(back, axes); });
@@ -147,7 +158,7 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
     const auto wide = [&](const Tensor& each) {
       return detail::as_type(each, detail::wide_type(x));
     };
-    const Tensor y = detail::scaled_and_shifted(wide(input) - wide(vector(running_mean)),
+    const Tensor y = detail::scaled_and_shifted(input, wide(vector(running_mean)),
                                                 rsqrt(wide(vector(running_var)) + epsilon),
                                                 vector(weight), vector(bias), x.dtype());
     return deliver(call, folded.as_given(y), out);

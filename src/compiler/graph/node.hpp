@@ -74,6 +74,10 @@ struct Node {
   bool varies() const {
     return kind == Kind::argument || draw >= 0 || index_limit >= 0 || is_latch();
   }
+  /// It is a cast to a larger type.
+  bool widens() const {
+    return as<op::Copy>() != nullptr && size_of(operands[0].type) > size_of(operands[1].type);
+  }
   bool is_latch() const { return std::holds_alternative<op::LatchFailure>(op); }
   /// What it draws from, in a run with these generators.
   Generator generator(std::span<const Generator> generators) const {

@@ -117,12 +117,27 @@ class RegionFormer {
            std::ranges::any_of(first.members, [](NodeRef node) { return node->is_repeat; });
   }
 
+  // Values that have been widened may be on their way to an op that needs the sums of columns, as
+  // in a batch norm. Made beside those sums, they would have to be stored. So they wait until they
+  // are narrow again, or summed.
+  static bool would_store_wide_values(const Group& first, const Group& second) {
+    const auto sums_columns = [](NodeRef node) {
+      const auto* reduce = node->as<op::Reduce>();
+      return reduce != nullptr && named(*reduce, node->operands).in.layout.shape[2] > 1;
+    };
+    const NodeOperand& last = second.members.back()->operands[0];
+    return last.type == DType::f32 && last.layout.count() == first.elements &&
+           std::ranges::any_of(second.members, [](NodeRef node) { return node->widens(); }) &&
+           std::ranges::any_of(first.members, sums_columns);
+  }
+
   // Returns the merged group's number.
   std::optional<std::size_t> try_merge(std::size_t first, std::size_t second) {
     const Group &a = groups_[first], &b = groups_[second];
     Group merged{a.members, std::max(a.elements, b.elements)};
     if (a.elements == 0 || merged.elements < least_region_elements ||
-        a.members.size() + b.members.size() > most_members || !are_related(a, b))
+        a.members.size() + b.members.size() > most_members || !are_related(a, b) ||
+        would_store_wide_values(a, b))
       return std::nullopt;
     Gathering gathering;
     const auto add_members = [&](const Group& group) {

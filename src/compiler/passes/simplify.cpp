@@ -117,7 +117,8 @@ class CommonValues {
         kept_longer += slot.buffer.bytes;
     }
     if (earlier.is_kept || kept_longer == 0) return true;
-    if (kept_longer > spare_bytes_) return false;
+    // To convert again reads no more than to read the wider copy.
+    if (node->widens() || kept_longer > spare_bytes_) return false;
     spare_bytes_ -= kept_longer;
     earlier.is_kept = true;
     return true;
