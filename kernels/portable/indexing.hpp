@@ -43,32 +43,62 @@ void run(Machine& machine, const op::GatherRows& gather, Views views, Flag* flag
                     GatherRow{out, table, Indices(own.indices, table.count, flag)});
 }
 
-/// T is an unsigned integer of the type's size.
+/// A job takes several elements, a warp's width apart, and has their loads in flight together. T is
+/// an unsigned integer of the type's size.
 template <class T>
-struct GatherElement {
-  /// Of the outer, the indexed and the inner axis.
-  struct Strides {
-    explicit Strides(const View& view)
-        : outer(view.stride(0)), along(view.stride(1)), inner(view.stride(2)) {}
+struct GatherElements {
+  static constexpr int each = 8, apart = 32;
+
+  /// Along the outer, the indexed and the inner axis.
+  struct Triple {
     Index outer, along, inner;
   };
+  static Triple strides_of(const View& view) {
+    return {view.stride(0), view.stride(1), view.stride(2)};
+  }
+  TROUPE_SHARED Triple place_of(Index at) const {
+    const Index line = at / inner;
+    return {line / count, line % count, at % inner};
+  }
+
+  TROUPE_SHARED void operator()(Index job) const {
+    const Index first = (job / apart * apart * each) + (job % apart);
+    const auto left = static_cast<int>(lesser_of<Index>(total - first, apart * each));
+    std::array<Index, each> chosen, offsets;
+    Triple at = place_of(first);
+    TROUPE_UNROLL
+    for (int k = 0; k < each; ++k) {
+      const Index place = (at.outer * of_indices.outer) + (at.along * of_indices.along) +
+                          (at.inner * of_indices.inner);
+      chosen[k] = k * apart < left ? indices[place] : 0;
+      offsets[k] = (at.outer * of_in.outer) + (at.inner * of_in.inner);
+      advance(at);
+    }
+    std::array<T, each> values{};
+    TROUPE_UNROLL
+    for (int k = 0; k < each; ++k) {
+      if (k * apart < left && indices.accept(chosen[k]))
+        values[k] = in[offsets[k] + (chosen[k] * of_in.along)];
+    }
+    TROUPE_UNROLL
+    for (int k = 0; k < each; ++k) {
+      if (k * apart < left) out[first + (k * apart)] = values[k];
+    }
+  }
+
+  TROUPE_SHARED void advance(Triple& at) const {
+    at = {at.outer + step.outer, at.along + step.along, at.inner + step.inner};
+    if (at.inner >= inner) at = {at.outer, at.along + 1, at.inner - inner};
+    if (at.along >= count) at = {at.outer + 1, at.along - count, at.inner};
+  }
 
   T* out;
   const T* in;
   /// With a stride of 1.
   Indices indices;
-  Strides of_in, of_indices;
-  Index count, inner;
-
-  TROUPE_SHARED void operator()(Index at) const {
-    const Index line = at / inner, i = at - (line * inner), o = line / count,
-                j = line - (o * count);
-    const Index index =
-        indices[(o * of_indices.outer) + (j * of_indices.along) + (i * of_indices.inner)];
-    out[at] = indices.accept(index)
-                  ? in[(o * of_in.outer) + (index * of_in.along) + (i * of_in.inner)]
-                  : T{};
-  }
+  Triple of_in, of_indices;
+  Index total, count, inner;
+  Triple step = place_of(apart);
 };
 
 template <class Machine>
@@ -78,10 +108,11 @@ void run(Machine& machine, const op::GatherAlong& gather, Views views, Flag* fla
   Indices indices(own.indices, in.size(1), flag);
   indices.stride = 1;
   with_bits(out.type, [&]<class T>(T) {
-    using Strides = GatherElement<T>::Strides;
-    machine.each(out.layout.count(),
-                 GatherElement<T>{out.as<T>(), in.as<T>(), indices, Strides(in),
-                                  Strides(own.indices), out.size(1), out.size(2)});
+    using Job = GatherElements<T>;
+    const Index total = out.layout.count();
+    machine.each(divide_up(total, Job::each * Job::apart) * Job::apart,
+                 Job{out.as<T>(), in.as<T>(), indices, Job::strides_of(in),
+                     Job::strides_of(own.indices), total, out.size(1), out.size(2)});
   });
 }
 

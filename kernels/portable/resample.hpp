@@ -114,8 +114,8 @@ struct ResampledAxis {
   W scale;
 };
 
-/// A thread has N adjacent elements along the inner axis.
-template <class T, int N>
+/// In the two passes below, a thread has N adjacent elements along the inner axis.
+template <class T>
 struct Resampling {
   using W = Wide<T>;
 
@@ -128,16 +128,36 @@ struct Resampling {
   const T* in;
 };
 
-template <class T, int N>
-struct TargetElements : Resampling<T, N> {
+/// Unless it is `InPacks`, a thread has the same element of N planes instead, which still share the
+/// work of finding the windows.
+template <class T, int N, bool InPacks>
+struct TargetElements : Resampling<T> {
   using W = Wide<T>;
+
+  Index jobs() const {
+    return divide_up(planes, InPacks ? 1 : N) * target_step() / (InPacks ? N : 1);
+  }
+  TROUPE_SHARED Index target_step() const {
+    return this->depth * this->down.targets * this->across.targets;
+  }
 
   TROUPE_SHARED void operator()(Index job) const {
     const ResampledAxis<W>&down = this->down, &across = this->across;
-    const PlaneElement at(job, down.targets, across.targets, this->depth / N);
+    const PlaneElement at(job, down.targets, across.targets, this->depth / (InPacks ? N : 1));
     const auto rows = down[static_cast<int>(at.y)], columns = across[static_cast<int>(at.x)];
-    const T* plane =
-        this->in + (at.outer * down.sources * across.sources * this->depth) + (at.inner * N);
+    const Index first = at.outer * (InPacks ? 1 : N),
+                step = this->depth * down.sources * across.sources;
+    const int count = InPacks ? N : static_cast<int>(lesser_of<Index>(planes - first, N));
+    const T* plane = this->in + (first * step) + (at.inner * (InPacks ? N : 1));
+    const auto load = [&](const T* from) {
+      if constexpr (InPacks) return load_pack<N>(from);
+      Pack<T, N> pack{};
+      TROUPE_UNROLL
+      for (int k = 0; k < N; ++k) {
+        if (k < count) pack.at[k] = from[k * step];
+      }
+      return pack;
+    };
     Pack<W, N> totals;
     Pack<std::int32_t, N> winners;
     TROUPE_UNROLL
@@ -148,26 +168,50 @@ struct TargetElements : Resampling<T, N> {
     for (int i = 0; i < rows.count; ++i) {
       for (int j = 0; j < columns.count; ++j) {
         const int place = (down.source_of(rows, i) * across.sources) + across.source_of(columns, j);
-        const Pack<T, N> pack = load_pack<N>(plane + (place * this->depth));
+        const Pack<T, N> pack = load(plane + (place * this->depth));
+        if (this->is_max()) {
+          keep_greatest(totals, winners, pack, place);
+          continue;
+        }
         const W weight = down.weight_of(rows, i) * across.weight_of(columns, j);
         TROUPE_UNROLL
-        for (int k = 0; k < N; ++k) {
-          const W value = widen(pack.at[k]);
-          const bool wins = value > totals.at[k] || is_nan(value) || winners.at[k] < 0;
-          totals.at[k] = !this->is_max() ? totals.at[k] + (weight * value)
-                         : wins          ? value
-                                         : totals.at[k];
-          winners.at[k] = wins ? place : winners.at[k];
-        }
+        for (int k = 0; k < N; ++k) totals.at[k] += weight * widen(pack.at[k]);
       }
     }
-    write_pack(this->out + (job * N), narrow_pack<T>(totals));
-    if (this->winners != nullptr) store_pack(this->winners + (job * N), winners);
+    write(InPacks ? job * N : job + ((first - at.outer) * target_step()), count, totals, winners);
   }
+
+  static TROUPE_SHARED void keep_greatest(Pack<W, N>& totals, Pack<std::int32_t, N>& winners,
+                                          const Pack<T, N>& pack, int place) {
+    TROUPE_UNROLL
+    for (int k = 0; k < N; ++k) {
+      const W value = widen(pack.at[k]);
+      const bool wins = value > totals.at[k] || is_nan(value) || winners.at[k] < 0;
+      totals.at[k] = wins ? value : totals.at[k];
+      winners.at[k] = wins ? place : winners.at[k];
+    }
+  }
+
+  TROUPE_SHARED void write(Index at, [[maybe_unused]] int count, const Pack<W, N>& totals,
+                           const Pack<std::int32_t, N>& winners) const {
+    const Pack<T, N> results = narrow_pack<T>(totals);
+    if constexpr (InPacks) {
+      write_pack(this->out + at, results);
+      if (this->winners != nullptr) store_pack(this->winners + at, winners);
+    } else {
+      TROUPE_UNROLL
+      for (int k = 0; k < N; ++k, at += target_step()) {
+        if (k < count) this->out[at] = results.at[k];
+        if (k < count && this->winners != nullptr) this->winners[at] = winners.at[k];
+      }
+    }
+  }
+
+  Index planes;
 };
 
 template <class T, int N>
-struct SourceGradients : Resampling<T, N> {
+struct SourceGradients : Resampling<T> {
   using W = Wide<T>;
 
   TROUPE_SHARED void operator()(Index job) const {
@@ -204,15 +248,17 @@ void run(Machine& machine, const op::Resample& resample, Views views, Flag* /*fl
              &target = resample.backwards ? own.in : own.out;
   with_floating(own.in.type, [&]<class T>(T) {
     const auto take = [&]<int N>(std::integral_constant<int, N> /*elements*/) {
-      const Resampling<T, N> job{{resample, 0, source, target},
-                                 {resample, 1, source, target},
-                                 source.size(3),
-                                 own.out.as<T>(),
-                                 own.winners != nullptr ? own.winners->as<std::int32_t>() : nullptr,
-                                 own.in.as<T>()};
-      const Index count = own.out.layout.count() / N;
-      resample.backwards ? machine.each(count, SourceGradients<T, N>{job})
-                         : machine.each(count, TargetElements<T, N>{job});
+      const Resampling<T> job{{resample, 0, source, target},
+                              {resample, 1, source, target},
+                              source.size(3),
+                              own.out.as<T>(),
+                              own.winners != nullptr ? own.winners->as<std::int32_t>() : nullptr,
+                              own.in.as<T>()};
+      if (resample.backwards)
+        return machine.each(own.out.layout.count() / N, SourceGradients<T, N>{job});
+      constexpr bool in_packs = N != 1;
+      const TargetElements<T, in_packs ? N : 8, in_packs> targets{job, source.size(0)};
+      machine.each(targets.jobs(), targets);
     };
     constexpr int n = pack_size<T>;
     std::ranges::all_of(views, [](const View& view) { return is_in_packs(view, n); })
