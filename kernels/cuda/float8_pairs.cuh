@@ -11,9 +11,11 @@ template <class T>
 __device__ __forceinline__ unsigned widened_pair(unsigned word, int half) {
   constexpr bool is_f16 = std::is_same_v<T, Half>;
   using Pair = std::conditional_t<is_f16, __half2, __nv_bfloat162>;
-  const unsigned spread = __byte_perm(word, 0, half == 0 ? 0x1404 : 0x3424);
+  // Each byte is followed by its sign, eight times.
+  unsigned spread = 0;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(spread) : "r"(word), "r"(half == 0 ? 0x9180 : 0xb3a2));
   const std::array<unsigned, 2> bits{
-      (spread & 0x80008000) | ((spread & 0x7f007f00) >> (is_f16 ? 1 : 4)),
+      is_f16 ? (spread << 7) & 0xbf80bf80 : (spread << 4) & 0x87f087f0,
       is_f16 ? 0x5c005c00U : 0x7b807b80U};
   std::array<Pair, 2> factors;
   memcpy(static_cast<void*>(&factors), &bits, sizeof(bits));

@@ -1,6 +1,8 @@
 // Scaling to 8-bit floats, and their products.
 #include "api/ops/float8.hpp"
 
+#include <numeric>
+
 #include <troupe/ops/copy.hpp>
 #include <troupe/ops/elementwise.hpp>
 #include <troupe/ops/float8.hpp>
@@ -9,6 +11,7 @@
 
 #include "api/grad/traced_op.hpp"
 #include "api/ops/map.hpp"
+#include "core/region.hpp"
 
 namespace troupe {
 namespace detail {
@@ -29,7 +32,11 @@ void refuse_lost_gradient(const Call& call) {
 }
 
 Tensor largest_magnitude(const Tensor& x) {
-  return x.rank() > 1 ? max(max(abs(x), -1)) : max(abs(x));
+  if (x.rank() < 2) return max(abs(x));
+  // No region reduces a row as long as a vocabulary.
+  const Index shorter = std::gcd(x.count(), 4096);
+  const bool cuts = x.size(-1) > op::Region::longest_row && shorter >= 256 && x.is_contiguous();
+  return max(max(abs(cuts ? reshape(x, {-1, shorter}) : x), -1));
 }
 
 ScaledMatrix scale_to(DType type, const Tensor& x, const Tensor& largest, op::Quantize wanted) {
