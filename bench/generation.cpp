@@ -57,17 +57,26 @@ struct CardLimits {
   double bytes, products;
 };
 
-// The first token's log probability, beside the whole sequence's with no cache.
+// An answer's log probabilities, beside the whole sequence's with no cache. Those of unrelated
+// logits would be about 2 apart.
 void check_answer(const GenerationServer& server, const RandomLlama& llama,
                   double tolerance = 0.25) {
-  const Ids prompt = some_ids(700, 0);
-  const TokenStream stream = server.submit(prompt, {.max_tokens = 1, .log_probabilities = true});
-  const std::int32_t token = stream.get().at(0);
-  const Tensor logits = llama.model(llama.weights, llama.worker.upload(prompt, {1, 700}));
-  const Tensor all = log_softmax(cast(select(select(logits, 0, 0), 0, 699), DType::f32));
-  const float wanted = select(all, 0, token).item<float>().get();
-  bench::require(std::abs(stream.log_probabilities()[0] - wanted) < tolerance,
-                 llama.name + "'s logits");
+  constexpr std::int64_t asked = 700, answered = 32;
+  Ids ids = some_ids(asked, 0);
+  const TokenStream stream =
+      server.submit(ids, {.max_tokens = answered, .seed = 0, .log_probabilities = true});
+  const Ids answer = stream.get();
+  ids.insert(ids.end(), answer.begin(), answer.end());
+  const Tensor logits = llama.model(llama.weights, llama.worker.upload(ids, {1, std::ssize(ids)}));
+  const Tensor losses =
+      cross_entropy(
+          cast(slice(select(logits, 0, 0), 0, asked - 1, asked + answered - 1), DType::f32),
+          llama.worker.upload(answer, {answered}))
+          .loss;
+  const Tensor given = llama.worker.upload(stream.log_probabilities(), {answered});
+  const float gap = mean(abs(given + losses)).item<float>().get();
+  fmt::print(stderr, "{}: log probabilities are {:.3f} apart\n", llama.name, gap);
+  bench::require(gap < tolerance, llama.name + "'s logits");
 }
 
 void measure_decoding(const RandomLlama& llama, std::int64_t clients, const CardLimits& card,

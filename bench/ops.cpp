@@ -17,6 +17,13 @@ double bytes_of(const Tensors& tensors) {
   return bytes;
 }
 
+bool is_made_of_others(const std::string& op) {
+  return std::ranges::any_of(
+      std::array{"sgd_", "sample", "mse_loss", "binary_cross", "var", "stddev", "logsumexp",
+                 "batch_norm", "group_norm", "quantize"},
+      [&](const char* name) { return op.starts_with(name); });
+}
+
 class OpBench {
  public:
   OpBench(bool is_small, bool fuses)
@@ -44,7 +51,7 @@ class OpBench {
     bench::report(name, "troupe", "us", time([&] {
                     results = each.run(inputs, each.n);
                     // Or the next call would fuse with this one.
-                    if (each.op == "sgd_") worker().stream().record();
+                    if (is_made_of_others(each.op)) worker().stream().record();
                   }),
                   1e6);
     if (each.streams) bench::report_one(name, "copy", "us", bytes * copy_seconds_ * 1e6);
@@ -76,7 +83,7 @@ void measure(const std::string& argument) {
     OpBench bench(is_small, fuses);
     bench.measure_copy();
     for (const bench::OpCase& each : cases) {
-      if (fuses != (each.op == "sgd_" || each.op.starts_with("sample"))) continue;
+      if (fuses != is_made_of_others(each.op)) continue;
       for (const DType type : {DType::f32, DType::bf16}) {
         const bool is_logic = each.op.starts_with("logical_");
         const std::string name = "op " + each.op + ", " +
