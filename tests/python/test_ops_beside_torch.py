@@ -333,6 +333,16 @@ for axes in (1, 2):
 
 
 @case
+def conv_of_single_pixels(d):
+    axes, inputs, outputs = d.between(1, 2), d.pick(1, 2, 8), d.pick(1, 3, 8)
+    x, is_last = images(d, axes, inputs), d.pick(False, True)
+    arrays = [x, d.reals([outputs, inputs] + [1] * axes), d.reals([outputs])]
+    return arrays, lambda t, x, *rest: getattr(t, f"conv{axes}d")(
+        maybe_channels_last(t, x, is_last), *rest
+    ).relu()
+
+
+@case
 def interpolate(d):
     axes, is_last = d.between(1, 2), d.pick(False, True)
     mode = d.pick("nearest", "nearest-exact", *(["linear"], ["bilinear", "bicubic"])[axes - 1])

@@ -78,6 +78,12 @@ class ConvolutionCall {
   }
 
   Tensor run(const Into& out) const {
+    // A product's kernel also adds the bias, and in a program, a residual or an activation.
+    if (bias_.defined() && is_a_product()) {
+      const Tensor y = linear(contiguous(channels_to_end(input_.images)),
+                              squeeze(squeeze(filter_, 3), 2), bias_);
+      return deliver(call_, input_.as_given(channels_to_front(y)), out);
+    }
     Tensor y =
         is_on_group(filter_)
             ? convolution_on_group(call_, input_.images, filter_, op_.groups == 1, is_transposed(),
@@ -89,6 +95,14 @@ class ConvolutionCall {
 
  private:
   bool is_transposed() const { return op_.result == Convolve::image; }
+  bool is_a_product() const {
+    const auto takes_each_pixel = [](const op::Slide& slide) {
+      return slide.stride == 1 && slide.padding == 0;
+    };
+    return !is_transposed() && !is_on_group(filter_) && op_.groups == 1 &&
+           filter_.size(2) * filter_.size(3) == 1 &&
+           std::ranges::all_of(op_.slides, takes_each_pixel);
+  }
   Index outputs_of(const Tensor& filter) const {
     return is_transposed() ? filter.size(1) * op_.groups : filter.size(0);
   }
