@@ -44,75 +44,101 @@ void run(Machine& machine, const op::GatherRows& gather, Views views, Flag* flag
 }
 
 /// A job takes several elements, a warp's width apart, and has their loads in flight together. T is
-/// an unsigned integer of the type's size.
-template <class T>
+/// an unsigned integer of the type's size, and every place fits an `Offset`.
+template <class T, class Offset>
 struct GatherElements {
   static constexpr int each = 8, apart = 32;
 
   /// Along the outer, the indexed and the inner axis.
   struct Triple {
-    Index outer, along, inner;
+    TROUPE_SHARED Offset times(const Triple& strides) const {
+      return (outer * strides.outer) + (along * strides.along) + (inner * strides.inner);
+    }
+    Offset outer, along, inner;
   };
   static Triple strides_of(const View& view) {
-    return {view.stride(0), view.stride(1), view.stride(2)};
+    return {static_cast<Offset>(view.stride(0)), static_cast<Offset>(view.stride(1)),
+            static_cast<Offset>(view.stride(2))};
   }
-  TROUPE_SHARED Triple place_of(Index at) const {
-    const Index line = at / inner;
+
+  GatherElements(const op::ViewsOf<op::GatherAlong>& views, Flag* flag)
+      : out(views.out.as<T>()),
+        in(views.in.as<T>()),
+        indices(views.indices, views.in.size(1), flag),
+        of_in(strides_of(views.in)),
+        of_indices(strides_of(views.indices)),
+        total(static_cast<Offset>(views.out.layout.count())),
+        count(static_cast<Offset>(views.out.size(1))),
+        inner(static_cast<Offset>(views.out.size(2))),
+        step(place_of(apart)) {
+    indices.stride = 1;
+  }
+  Index jobs() const { return divide_up(static_cast<Index>(total), each * apart) * apart; }
+
+  TROUPE_SHARED Triple place_of(Offset at) const {
+    const Offset line = at / inner;
     return {line / count, line % count, at % inner};
   }
 
   TROUPE_SHARED void operator()(Index job) const {
-    const Index first = (job / apart * apart * each) + (job % apart);
-    const auto left = static_cast<int>(lesser_of<Index>(total - first, apart * each));
-    std::array<Index, each> chosen, offsets;
+    const auto first = static_cast<Offset>((job / apart * apart * each) + (job % apart));
+    const auto exists = [&](int k) { return first + (k * apart) < total; };
+    std::array<Offset, each> places, offsets;
     Triple at = place_of(first);
     TROUPE_UNROLL
     for (int k = 0; k < each; ++k) {
-      const Index place = (at.outer * of_indices.outer) + (at.along * of_indices.along) +
-                          (at.inner * of_indices.inner);
-      chosen[k] = k * apart < left ? indices[place] : 0;
-      offsets[k] = (at.outer * of_in.outer) + (at.inner * of_in.inner);
-      advance(at);
+      places[k] = exists(k) ? at.times(of_indices) : 0;
+      offsets[k] = Triple{at.outer, 0, at.inner}.times(of_in);
+      at = {at.outer + step.outer, at.along + step.along, at.inner + step.inner};
+      if (at.inner >= inner) at = {at.outer, at.along + 1, at.inner - inner};
+      if (at.along >= count) at = {at.outer + 1, at.along - count, at.inner};
     }
+    const std::array<Index, each> chosen = indices_at(places);
     std::array<T, each> values{};
     TROUPE_UNROLL
     for (int k = 0; k < each; ++k) {
-      if (k * apart < left && indices.accept(chosen[k]))
-        values[k] = in[offsets[k] + (chosen[k] * of_in.along)];
+      if (exists(k) && indices.accept(chosen[k]))
+        values[k] = in[offsets[k] + (static_cast<Offset>(chosen[k]) * of_in.along)];
     }
     TROUPE_UNROLL
     for (int k = 0; k < each; ++k) {
-      if (k * apart < left) out[first + (k * apart)] = values[k];
+      if (exists(k)) out[first + (k * apart)] = values[k];
     }
   }
 
-  TROUPE_SHARED void advance(Triple& at) const {
-    at = {at.outer + step.outer, at.along + step.along, at.inner + step.inner};
-    if (at.inner >= inner) at = {at.outer, at.along + 1, at.inner - inner};
-    if (at.along >= count) at = {at.outer + 1, at.along - count, at.inner};
+  // The usual type is told from the others once for all.
+  TROUPE_SHARED std::array<Index, each> indices_at(const std::array<Offset, each>& places) const {
+    std::array<Index, each> chosen;
+    if (indices.type == DType::i64) {
+      TROUPE_UNROLL
+      for (int k = 0; k < each; ++k) chosen[k] = static_cast<const Index*>(indices.data)[places[k]];
+    } else {
+      TROUPE_UNROLL
+      for (int k = 0; k < each; ++k) chosen[k] = indices[places[k]];
+    }
+    return chosen;
   }
 
   T* out;
   const T* in;
-  /// With a stride of 1.
   Indices indices;
   Triple of_in, of_indices;
-  Index total, count, inner;
-  Triple step = place_of(apart);
+  Offset total, count, inner;
+  Triple step;
 };
 
 template <class Machine>
 void run(Machine& machine, const op::GatherAlong& gather, Views views, Flag* flag) {
   const auto own = named(gather, views);
-  const View &out = own.out, &in = own.in;
-  Indices indices(own.indices, in.size(1), flag);
-  indices.stride = 1;
-  with_bits(out.type, [&]<class T>(T) {
-    using Job = GatherElements<T>;
-    const Index total = out.layout.count();
-    machine.each(divide_up(total, Job::each * Job::apart) * Job::apart,
-                 Job{out.as<T>(), in.as<T>(), indices, Job::strides_of(in),
-                     Job::strides_of(own.indices), total, out.size(1), out.size(2)});
+  const bool is_small = std::ranges::all_of(views, [](const View& view) {
+    Index reach = 0;
+    for (int axis = 0; axis < 3; ++axis) reach += view.size(axis) * view.stride(axis);
+    return reach < Index{1} << 31;
+  });
+  with_bits(own.out.type, [&]<class T>(T) {
+    const auto each = [&](const auto& job) { machine.each(job.jobs(), job); };
+    is_small ? each(GatherElements<T, std::uint32_t>(own, flag))
+             : each(GatherElements<T, std::uint64_t>(own, flag));
   });
 }
 

@@ -256,9 +256,11 @@ void run(Machine& machine, const op::Resample& resample, Views views, Flag* /*fl
                               own.in.as<T>()};
       if (resample.backwards)
         return machine.each(own.out.layout.count() / N, SourceGradients<T, N>{job});
-      constexpr bool in_packs = N != 1;
-      const TargetElements<T, in_packs ? N : 8, in_packs> targets{job, source.size(0)};
-      machine.each(targets.jobs(), targets);
+      const auto each = [&](const auto& targets) { machine.each(targets.jobs(), targets); };
+      // An adaptive pool has few windows, each of which keeps a thread busy.
+      if (N == 1 && resample.windows != op::Resample::Windows::adaptive)
+        return each(TargetElements<T, 8, false>{job, source.size(0)});
+      each(TargetElements<T, N, true>{job, source.size(0)});
     };
     constexpr int n = pack_size<T>;
     std::ranges::all_of(views, [](const View& view) { return is_in_packs(view, n); })
