@@ -75,8 +75,8 @@ void check_answer(const GenerationServer& server, const RandomLlama& llama,
           .loss;
   const Tensor given = llama.worker.upload(stream.log_probabilities(), {answered});
   const float gap = mean(abs(given + losses)).item<float>().get();
-  fmt::print(stderr, "{}: log probabilities are {:.3f} apart\n", llama.name, gap);
-  bench::require(gap < tolerance, llama.name + "'s logits");
+  bench::require(gap < tolerance,
+                 fmt::format("{}'s log probabilities are off by {}", llama.name, gap));
 }
 
 void measure_decoding(const RandomLlama& llama, std::int64_t clients, const CardLimits& card,

@@ -142,9 +142,7 @@ std::vector<double> measure(const Workload& workload, Mode mode) {
   for (int done = 0; done < (recorded ? workload.checked_steps : 20); done += steps_in_a_mean)
     losses.push_back(run.train(steps_in_a_mean));
 
-  // Fused kernels are compiled in the background.
-  for (const auto warm = bench::Clock::now() + std::chrono::seconds(2); bench::Clock::now() < warm;)
-    run.train(workload.timed_steps);
+  bench::warm_up([&] { run.train(workload.timed_steps); });
   bench::compare(workload.name, {{peer, [&] { run.train(workload.timed_steps); }}}, /*rounds=*/5,
                  workload.timed_steps, "us a step");
   bench::require(!run.has_skipped(), workload.name + " has skipped a step");

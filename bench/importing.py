@@ -89,7 +89,11 @@ def samples(work: Callable[[], object], wait: Callable[[], object], calls: int) 
         wait()
         return (time.perf_counter() - start) / calls * 1e6
 
-    return [one() for _ in range(6)][1:]
+    # troupe compiles fused kernels in the background.
+    warm = time.perf_counter() + 2
+    while time.perf_counter() < warm:
+        one()
+    return [one() for _ in range(5)]
 
 
 def resident_bytes() -> int:

@@ -22,6 +22,11 @@ double seconds_of(const Work& work) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
+/// Fused kernels are compiled in the background. This gives them two seconds.
+inline void warm_up(const std::function<void()>& work) {
+  for (const auto end = Clock::now() + std::chrono::seconds(2); Clock::now() < end;) work();
+}
+
 class Samples {
  public:
   void add(double value) { values_.insert(std::ranges::upper_bound(values_, value), value); }

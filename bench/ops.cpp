@@ -50,8 +50,9 @@ class OpBench {
     const double bytes = bytes_of(results) + bytes_of(each.op == "gather_rows" ? results : inputs);
     bench::report(name, "troupe", "us", time([&] {
                     results = each.run(inputs, each.n);
-                    // Or the next call would fuse with this one.
-                    if (is_made_of_others(each.op)) worker().stream().record();
+                    // Or the next call would fuse with this one, or leave it out.
+                    if (is_made_of_others(each.op))
+                      worker().launch({.reads = results}, [](LaunchContext& /*context*/) {});
                   }),
                   1e6);
     if (each.streams) bench::report_one(name, "copy", "us", bytes * copy_seconds_ * 1e6);

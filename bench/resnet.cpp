@@ -85,7 +85,7 @@ class ResNet {
       for (int step = 0; step < 10; ++step) trainer.step({data}, rate);
       trainer.take_loss().get();
     };
-    steps();
+    bench::warm_up(steps);
     bench::compare("resnet50", {{"troupe recorded", steps}}, /*rounds=*/5, 10, "us a step");
     const MemoryInfo memory = worker_.memory();
     bench::report_one(
@@ -118,6 +118,10 @@ class ResNet {
     });
     program.run();
     if (is_timed) {
+      bench::warm_up([&] {
+        program.run();
+        worker_.synchronize();
+      });
       bench::report(fmt::format("resnet50 serving {}", batch), "troupe recorded", "us",
                     bench::device_samples(worker_, 7, 20, [&] { program.run(); }), 1e6);
     }
