@@ -25,7 +25,8 @@ from torch_peer import as_graph, wall_seconds
 
 IS_SMALL = "--small" in sys.argv
 DEVICE = "cpu" if IS_SMALL else "cuda"
-RATE = 1e-4
+# At ten times that, BERT overshoots, and other masks for dropout give quite other losses.
+RATE = 1e-5
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 1000}
 SMALL |= {"num_attention_heads": 8}
 
