@@ -46,10 +46,12 @@ void for_each_merged_op(const op::MergedMatmul& merged, std::span<const View> vi
     return run(op::Map{.formula = Formulas::id<formula::Gelu>(), .type = out.type},
                std::array{out, other});
   }
-  run(merged.product, own);
+  run(op::Matmul{merged.product.alpha, 0, merged.product.tf32}, own);
   const auto id =
       merged.kind == Kind::adds ? Formulas::id<formula::Add>() : Formulas::id<formula::GeluGrad>();
   run(op::Map{.formula = id, .type = out.type}, std::array{out, out, other});
+  if (merged.product.epilogue == op::Epilogue::relu)
+    run(op::Map{.formula = Formulas::id<formula::Relu>(), .type = out.type}, std::array{out, out});
 }
 
 /// For the norm's result, and for the second product of a gate.

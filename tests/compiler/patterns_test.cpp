@@ -26,6 +26,7 @@ const std::array pattern_cases{
     TROUPE_CASE("scaled accumulation", axpby(0.5, y, 2, matmul(x, w), into(y))),
     TROUPE_CASE("bias", v + matmul(x, w)),
     TROUPE_CASE("residual", linear(x, w, v) + y),
+    TROUPE_CASE("residual and relu", relu(linear(x, w, v) + y)),
     TROUPE_CASE("relu", relu(matmul(x, w) + v)),
     TROUPE_CASE("gelu", gelu(matmul(x, w))),
     PatternCase{"gelu and its input", [](const PatternInputs& in) { const Tensor z = linear(in.x, in.w, in.v); return Tensors{gelu(z), z}; }},

@@ -106,6 +106,14 @@ Rewrite merge_with_product(const Match& match) {
   return node;
 }
 
+Rewrite rectify_sum(const Match& match) {
+  Rewrite node = op_with_result(match);
+  if (!node) return std::nullopt;
+  auto& merged = std::get<op::MergedMatmul>(node->op);
+  const op::Epilogue before = std::exchange(merged.product.epilogue, op::Epilogue::relu);
+  return merged.kind == MergedKind::adds && before == op::Epilogue::none ? node : std::nullopt;
+}
+
 // The product with this name, if it is thin, and the match's result can take the place of its own.
 std::optional<ThinNode> thin_with_result(const Match& match, const char* name) {
   std::optional<ThinNode> thin = ThinNode::of(*match.ops.at(name));
@@ -332,6 +340,7 @@ std::vector<Pattern> make_patterns() {
       {map<Add>(product, other), add_to_thin_product},
       {map<Mul>(map<Silu>(any<op::Matmul>("gate")), product), gate_thin_product},
       {map<Relu>(product), activate<op::Epilogue::relu>},
+      {map<Relu>(any<op::MergedMatmul>("op")), rectify_sum},
       {map<Gelu>(product), activate<op::Epilogue::gelu>},
       {map<Gelu>(shared(product)), merge_with_product<MergedKind::keeps_gelu_input>},
       {map<GeluGrad>(product, other), merge_with_product<MergedKind::gelu_grad>},

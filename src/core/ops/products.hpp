@@ -36,7 +36,8 @@ struct MergedMatmul {
   enum class Kind : std::uint8_t {
     /// Only the product.
     none,
-    // These read a tensor like out.
+    // These two read a tensor like out.
+    /// The product's epilogue, which can only be ReLU, comes after the sum.
     adds,
     /// out is the gradient of GELU at that tensor, with the product as the output gradient.
     gelu_grad,
