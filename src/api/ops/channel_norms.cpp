@@ -23,8 +23,9 @@ struct NormAxes {
     const Tensor sums = sum(x, keep(others));
     return mean_over_channels(sums) / (x.count() / sums.count());
   }
+  /// Each channel gets a copy, so that kernels on the input have one axis less to tell apart.
   Tensor mean_over_channels(const Tensor& x) const {
-    return channels ? mean(x, keep(*channels)) : x;
+    return channels ? contiguous(broadcast_to(mean(x, keep(*channels)), x.shape())) : x;
   }
 };
 
