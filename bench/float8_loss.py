@@ -1,4 +1,7 @@
-"""What 8-bit products cost `gpt2`: its validation loss after 1,000 steps on the bytes of a text."""
+"""What 8-bit products cost `gpt2`: its validation loss after 1,000 steps on a text.
+
+It trains once on GPT-2's own tokens, and once on the text's bytes.
+"""
 
 import argparse
 import math
@@ -7,9 +10,11 @@ from pathlib import Path
 import numpy as np
 import troupe
 from from_python import require
+from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from python_gpt import GPT2, TINY, Gpt
 from reporting import report
+from tokenizers import Tokenizer
 
 BATCH, HELD_OUT_BATCHES = 8, 32
 
@@ -29,23 +34,35 @@ def validation_loss(gpt: Gpt, rows: NDArray[np.int32], steps: int, fp8: bool) ->
         return float(means["loss"])
 
 
+def tokens_of(texts: list[bytes]) -> NDArray[np.int32]:
+    file = hf_hub_download("distilbert/distilgpt2", "tokenizer.json")
+    tokenizer = Tokenizer.from_file(file).compile()
+    each = (tokenizer.encode(text.decode(), padding=None, truncation=None) for text in texts)
+    return np.concatenate([np.array(encoded.ids, np.int32) for encoded in each])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     manual = Path("/usr/share/doc/python3/html/_sources")
     parser.add_argument("--texts", type=Path, default=manual, help="a folder of .txt files")
     parser.add_argument("--tiny", action="store_true", help="a model that a CPU can train")
     options = parser.parse_args()
-    text = b"".join(file.read_bytes() for file in sorted(options.texts.rglob("*.txt")))
-    if len(text) < 10**7:
+    texts = [file.read_bytes() for file in sorted(options.texts.rglob("*.txt"))]
+    if sum(map(len, texts)) < 10**7:
         parser.error(f"the .txt files in {options.texts} have less than 10 MB")
 
     name, gpt = ("tiny", TINY) if options.tiny else ("gpt2", GPT2)
     length = gpt.positions + 1
-    rows = np.frombuffer(text, np.uint8, len(text) // length * length).reshape(-1, length)
-    shuffled = np.random.default_rng(0).permutation(rows).astype(np.int32)
-    for peer in ("bf16", "fp8"):
-        loss = validation_loss(gpt, shuffled, 1000, fp8=peer == "fp8")
-        report(f"{name} validation loss", peer, "nats a byte", [loss])
+    forms = {"a byte": np.frombuffer(b"".join(texts), np.uint8).astype(np.int32)}
+    if not options.tiny:
+        forms["a token"] = tokens_of(texts)
+    for form, ids in forms.items():
+        rows = np.random.default_rng(0).permutation(
+            ids[: len(ids) // length * length].reshape(-1, length)
+        )
+        for peer in ("bf16", "fp8"):
+            loss = validation_loss(gpt, rows, 1000, fp8=peer == "fp8")
+            report(f"{name} validation loss, {form}", peer, "nats", [loss])
 
 
 if __name__ == "__main__":

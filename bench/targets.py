@@ -114,7 +114,8 @@ def targets(results: Results) -> Iterator[Target]:
     for workload, share in (("llama1b", 0.8), ("llama8b layers", 0.72), ("gpt2", 1)):
         yield between(workload, "troupe fp8", "troupe recorded", at_most=share)
     yield Target(("llama1b", "troupe fp8"), ("llama1b fp8", "torchao compiled graph"), at_most=0.9)
-    yield between("gpt2 validation loss", "fp8", "bf16", at_most=1.01)
+    for form in ("a token", "a byte"):
+        yield between(f"gpt2 validation loss, {form}", "fp8", "bf16", at_most=1.01)
     yield between("smol135m perplexity", "fp8", "bf16", at_most=1.02)
     yield between("decoding llama8b, 1 clients", "troupe fp8", "troupe", at_most=0.62)
 
