@@ -281,6 +281,18 @@ TEST_P(Processes, PassEveryScenarioUnderMpirun) {
   play_scenarios(runtime);
 }
 
+TEST_P(Processes, EachHaveAStageOfOneReplica) {
+  const char* workers = std::getenv("TROUPE_TEST_JOB_WORKERS");  // NOLINT(concurrency-mt-unsafe)
+  if (workers == nullptr) GTEST_SKIP() << "mpi.sh runs this";
+  Runtime runtime(
+      {.workers = std::stoi(workers), .backend = GetParam().backend, .peer_timeout = patience});
+  ASSERT_EQ(runtime.process_count(), 2);
+  for (const auto& [name, scenario] : stage_scenarios()) {
+    SCOPED_TRACE(name);
+    scenario(runtime);
+  }
+}
+
 }  // namespace
 
 // It reports that it is ready for the second collective, but its stream never gets there.

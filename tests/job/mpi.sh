@@ -18,6 +18,10 @@ launch() {
 # shellcheck disable=SC2016
 job() { launch "$1" bash -c 'NCCL_HOSTID=rank$OMPI_COMM_WORLD_RANK exec "$@"' job "${@:2}"; }
 
+echo "== A stage in each of 2 processes"
+TROUPE_TEST_JOB_WORKERS=1 job 2 "$build/tests/troupe_tests" --gtest_brief=1 \
+  --gtest_filter="*EachHaveAStageOfOneReplica/${backend/cuda/cuda0}"
+
 for layout in "2 2" "4 1"; do
   read -r processes workers <<<"$layout"
   echo "== $processes processes of $workers workers"
