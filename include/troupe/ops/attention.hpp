@@ -13,8 +13,8 @@
 namespace troupe {
 
 /// Lengths and starts are vectors of integers. A bad one fails the op's results, with
-/// `ErrorCode::bad_index`. What they leave out is padding: it is never read, and its results are
-/// zeros.
+/// `ErrorCode::bad_index`. What they leave out is padding: it reaches no result, and its own
+/// results are zeros.
 struct AttentionOptions {
   /// A query sees no later key. The last query is aligned with the last key, so keys may begin with
   /// a cache.
