@@ -2,7 +2,7 @@
 # scripts/common.sh installs them into the build folder if they are missing.
 
 set(TROUPE_HAS_HOPPER OFF)
-if(TROUPE_HAS_CUDA AND "${CMAKE_CUDA_ARCHITECTURES}" MATCHES "(^|;)(90|all)")
+if(TROUPE_HAS_CUDA AND "${CMAKE_CUDA_ARCHITECTURES}" MATCHES "(^|;)(90|all|native)")
   find_path(CUTLASS_INCLUDE_DIR cute/arch/mma_sm90_gmma.hpp
     HINTS ${CUTLASS_ROOT} $ENV{CUTLASS_ROOT} ${PROJECT_BINARY_DIR}/cudnn
     PATH_SUFFIXES include cutlass_library/source/include)
