@@ -54,6 +54,13 @@ void play_scenarios(Runtime& runtime, std::string_view but = {}) {
   }
 }
 
+void play_stage_scenarios(Runtime& runtime) {
+  for (const auto& [name, scenario] : stage_scenarios()) {
+    SCOPED_TRACE(name);
+    scenario(runtime);
+  }
+}
+
 TEST(Jobs, PassEveryScenarioThroughAUsersBootstrap) {
   const auto body = [](Runtime& runtime, SocketBootstrap& /*end*/) { play_scenarios(runtime); };
   as_threads(3, {.workers = 1, .peer_timeout = patience, .check = Checking{}}, body);
@@ -72,12 +79,7 @@ TEST(Jobs, PassEveryScenarioThroughAUsersBootstrap) {
 TEST(Jobs, AReplicasStagesMayBeInSeveralProcesses) {
   for (const int workers : {1, 3}) {
     as_threads(2, {.workers = workers, .peer_timeout = patience},
-               [](Runtime& runtime, SocketBootstrap& /*end*/) {
-                 for (const auto& [name, scenario] : stage_scenarios()) {
-                   SCOPED_TRACE(name);
-                   scenario(runtime);
-                 }
-               });
+               [](Runtime& runtime, SocketBootstrap& /*end*/) { play_stage_scenarios(runtime); });
   }
 }
 
@@ -272,25 +274,26 @@ TEST_P(Processes, OneThatDiesInACollectiveFailsItAndLetsTheOtherShutDown) {
   EXPECT_TRUE(WIFSIGNALED(status));
 }
 
-TEST_P(Processes, PassEveryScenarioUnderMpirun) {
+// It skips the test unless mpi.sh has started this process.
+void under_mpirun(Backend backend, const std::function<void(Runtime&)>& body) {
   const char* workers = std::getenv("TROUPE_TEST_JOB_WORKERS");  // NOLINT(concurrency-mt-unsafe)
   if (workers == nullptr) GTEST_SKIP() << "mpi.sh runs this";
-  Runtime runtime(
-      {.workers = std::stoi(workers), .backend = GetParam().backend, .peer_timeout = patience});
-  ASSERT_GT(runtime.process_count(), 1);
-  play_scenarios(runtime);
+  Runtime runtime({.workers = std::stoi(workers), .backend = backend, .peer_timeout = patience});
+  body(runtime);
+}
+
+TEST_P(Processes, PassEveryScenarioUnderMpirun) {
+  under_mpirun(GetParam().backend, [](Runtime& runtime) {
+    ASSERT_GT(runtime.process_count(), 1);
+    play_scenarios(runtime);
+  });
 }
 
 TEST_P(Processes, EachHaveAStageOfOneReplica) {
-  const char* workers = std::getenv("TROUPE_TEST_JOB_WORKERS");  // NOLINT(concurrency-mt-unsafe)
-  if (workers == nullptr) GTEST_SKIP() << "mpi.sh runs this";
-  Runtime runtime(
-      {.workers = std::stoi(workers), .backend = GetParam().backend, .peer_timeout = patience});
-  ASSERT_EQ(runtime.process_count(), 2);
-  for (const auto& [name, scenario] : stage_scenarios()) {
-    SCOPED_TRACE(name);
-    scenario(runtime);
-  }
+  under_mpirun(GetParam().backend, [](Runtime& runtime) {
+    ASSERT_EQ(runtime.process_count(), 2);
+    play_stage_scenarios(runtime);
+  });
 }
 
 }  // namespace
