@@ -27,12 +27,14 @@ CompileOptions compile_options(const SharedState& shared, bool is_frozen) {
                          .has_regions = given.compile != Compilation::never,
                          .is_on_gpu = on_gpu,
                          .has_cudnn = given.cudnn && on_gpu,
+                         .has_hopper_kernels = on_gpu,
                          .is_frozen = is_frozen,
                          .memory_bytes = given.limits.memory_bytes};
   for (const Gpu& gpu : shared.platform().gpus) {
     options.has_regions = options.has_regions && (!on_gpu || can_compile_for(gpu.properties));
     options.has_cudnn = options.has_cudnn && has_cudnn_for(gpu.properties);
-    options.has_hopper_kernels = has_hopper_kernels_for(gpu.properties);
+    options.has_hopper_kernels =
+        options.has_hopper_kernels && has_hopper_kernels_for(gpu.properties);
     options.sm_count = gpu.properties.sm_count;
     options.memory_bytes =
         std::min(options.memory_bytes, on_gpu ? gpu.properties.global_memory : physical_memory());
