@@ -58,6 +58,7 @@ Tensor refusing_gradients(const Tensor& x, const std::string& why) {
 Runner::Runner(const ExportedProgram& program, std::vector<std::size_t> steps,
                std::vector<ValueId> results)
     : program_(program),
+      misdescribes_states_(misdescribes_states(program)),
       steps_(std::move(steps)),
       results_(std::move(results)),
       last_reads_(steps_.size()) {
@@ -93,7 +94,7 @@ std::vector<Computed> Runner::take_inputs(const Tensors& inputs) const {
 Tensor Runner::finished(const ExportedStep& step, const OpCall& call, Tensor result,
                         const ExportedValue& exported) const {
   if (!fits_sizes(result, exported.sizes) &&
-      !(misdescribes_states(program_) && fits_but_for_an_axis_of_1(result, exported.sizes)))
+      !(misdescribes_states_ && fits_but_for_an_axis_of_1(result, exported.sizes)))
     refuse_exported("its result has the shape {}, which the export did not foresee",
                     to_string(result.shape()));
   if (step.is_in_place) return copy_(call.tensor(step.arguments[0].first), result);

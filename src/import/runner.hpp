@@ -28,6 +28,7 @@ class Runner {
                   const ExportedValue& exported) const;
 
   const ExportedProgram& program_;
+  bool misdescribes_states_;
   std::vector<std::size_t> steps_, weights_;
   std::vector<ValueId> results_;
   /// By step, the values that no later one reads. Dropping them frees their memory.
