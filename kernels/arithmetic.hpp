@@ -49,6 +49,14 @@ TROUPE_SHARED W quick_reciprocal(W x) {
   }
 }
 
+#ifdef __CUDACC__
+/// Subnormal results are 0.
+__device__ __forceinline__ float power_of_2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#endif
+
 /// On a GPU, f32 takes the hardware's exponential. For arguments that are not positive, that is
 /// good to a few units in the last place for every result large enough to matter beside 1.
 /// Subnormal results are 0.
@@ -56,9 +64,8 @@ template <class W>
 TROUPE_SHARED W exponential(W x) {
 #ifdef __CUDA_ARCH__
   if constexpr (std::is_same_v<W, float>) {
-    x *= 1.44269504F;  // NOLINT(modernize-use-std-numbers): NVRTC has no <numbers>.
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
+    // NOLINTNEXTLINE(modernize-use-std-numbers): NVRTC has no <numbers>.
+    return power_of_2(x * 1.44269504F);
   } else
 #endif
   {

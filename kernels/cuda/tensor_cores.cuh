@@ -64,12 +64,6 @@ __device__ __forceinline__ void start_copy([[maybe_unused]] void* to,
   }
 }
 
-/// Subnormal results are 0.
-__device__ __forceinline__ float power_of_2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 /// The lesser of `x` and 0, or NaN.
 __device__ __forceinline__ float at_most_zero(float x) {
   TROUPE_AMPERE_ASM("min.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
@@ -168,11 +162,11 @@ struct Tile {
   }
   __device__ __forceinline__ std::byte* spare(int row) const { return from(row).data + row_bytes; }
 
-  /// The products of its rows with those of `other`.
-  template <int M, int Rows>
+  /// The products of its rows with those of `other`. A band's rows from `Band` on repeat its first.
+  template <int M, int Rows, int Band = 16>
   __device__ __forceinline__ Sums<M, Rows> times_rows(Tile other) const {
     const int lane = lane_number();
-    const std::byte* left = from(lane % 16).data + (lane / 16 * pack_bytes);
+    const std::byte* left = from(lane % Band).data + (lane / 16 * pack_bytes);
     const std::byte* right =
         other.from((lane % 8) + (lane / 16 * 8)).data + (lane / 8 % 2 * pack_bytes);
     Sums<M, Rows> sums{};
