@@ -113,9 +113,7 @@ __global__ void __launch_bounds__(block_threads)
       own[i] = {load_pack<4>(parts.y + (((line * count) + part) * size) + column),
                 parts.log_sums[(line * count) + part], 1};
   }
-  Merged all = Merged::nothing();
-#pragma unroll
-  for (const Merged& each : own) all.add(each);
+  Merged all = Merged::of(own);
   all = Team::butterfly(all, lanes, team.members(), [](Merged a, const Merged& b) {
     a.add(b);
     return a;

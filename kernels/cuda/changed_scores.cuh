@@ -79,7 +79,7 @@ struct ChangedScores {
                                 ? least<float>()
                                 : scores[m][piece][i] + more[m][piece][i];
     });
-    softmax.template rescale<Shape::size>(y, softmax.template weigh<columns>(scores));
+    softmax.template weigh<columns, Shape::size>(scores, y);
     if (rule.seeds.data != nullptr)
       each([&](int m, int piece, int i, const ScorePlace& place) {
         scores[m][piece][i] *= rule.kept(place);

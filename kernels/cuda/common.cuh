@@ -22,13 +22,24 @@ void launch_kernel(Queue& queue, void (*kernel)(Parameters...), Grid grid,
   queue.launch(reinterpret_cast<const void*>(kernel), grid, pointers.data());
 }
 
-/// Every kernel calls this before it touches memory. In a graph it may be launched while the one
-/// before it still runs, which hides most of the gap between them.
-__device__ __forceinline__ void follow_predecessor() {
+/// The next kernel then takes each place that comes free, and does what needs none of this one's
+/// results.
+__device__ __forceinline__ void let_successor_start() {
 #if __CUDA_ARCH__ >= 900
-  cudaGridDependencySynchronize();
   cudaTriggerProgrammaticLaunchCompletion();
 #endif
+}
+
+/// Every kernel calls this, or the next, before it touches memory. In a graph it may be launched
+/// while the one before it still runs, which hides most of the gap between them.
+__device__ __forceinline__ void await_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+}
+__device__ __forceinline__ void follow_predecessor() {
+  await_predecessor();
+  let_successor_start();
 }
 
 /// Safe before `follow_predecessor`, since the cache is coherent. There it also makes the compiler

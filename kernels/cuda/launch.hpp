@@ -22,6 +22,10 @@ struct Grid {
 
 /// What a block may have on the current GPU.
 int most_shared_bytes();
+/// The same, if so many are to share an SM. CUDA takes 1 KiB more for each.
+inline Index shared_bytes_for_each(Index blocks) {
+  return ((most_shared_bytes() + 1024) / blocks) - 1024;
+}
 
 /// Where kernels run: a stream, or a graph that is being built or updated.
 class Queue {

@@ -29,9 +29,7 @@ struct SystemLink {
 __global__ void __launch_bounds__(block_threads)
     exchange_with_peers(const __grid_constant__ PeerExchange job) {
   // It does not let the next kernel start early. That would hold SMs while this waits for peers.
-#if __CUDA_ARCH__ >= 900
-  cudaGridDependencySynchronize();
-#endif
+  await_predecessor();
   SystemLink link;
   const volatile std::uint32_t* aborted = job.aborted;
   for (Index place = global_thread(); place < job.places();

@@ -8,37 +8,31 @@
 
 namespace troupe::detail::kernels {
 
-template <int M>
+/// With `UpperHalf`, only the first 8 rows of a band count.
+template <int M, bool UpperHalf = false>
 struct RunningSoftmax {
   __device__ __forceinline__ RunningSoftmax() {
     each_own_row<M>([&](int m, int half) { peak[m][half] = std::numeric_limits<float>::lowest(); });
   }
 
-  using Factors = std::array<std::array<float, 2>, M>;
-
-  /// Turns scores into weights. Returns what brings the sums so far to the same footing.
-  template <int Keys>
-  __device__ __forceinline__ Factors weigh(Sums<M, Keys>& scores) {
-    Factors factors;
+  /// Turns scores into weights, and brings the sums so far to the same footing.
+  template <int Keys, int Size>
+  __device__ __forceinline__ void weigh(Sums<M, Keys>& scores, Sums<M, Size>& y) {
     each_own_row<M>([&](int m, int half) {
+      if (UpperHalf && half == 1)
+        return each_in_row<Keys>(half, [&](int piece, int i) { scores[m][piece][i] = 0; });
       float higher = peak[m][half];
       each_in_row<Keys>(half,
                         [&](int piece, int i) { higher = fmaxf(higher, scores[m][piece][i]); });
       higher = along_row(higher, [](float a, float b) { return fmaxf(a, b); });
-      factors[m][half] = exponential(peak[m][half] - higher);
+      const float factor = exponential(peak[m][half] - higher);
       peak[m][half] = higher;
       float more = 0;
       each_in_row<Keys>(half, [&](int piece, int i) {
         more += scores[m][piece][i] = exponential(scores[m][piece][i] - higher);
       });
-      sum[m][half] = fmaf(sum[m][half], factors[m][half], more);
-    });
-    return factors;
-  }
-  template <int Size>
-  static __device__ __forceinline__ void rescale(Sums<M, Size>& y, const Factors& factors) {
-    each_own_row<M>([&](int m, int half) {
-      each_in_row<Size>(half, [&](int piece, int i) { y[m][piece][i] *= factors[m][half]; });
+      sum[m][half] = fmaf(sum[m][half], factor, more);
+      each_in_row<Size>(half, [&](int piece, int i) { y[m][piece][i] *= factor; });
     });
   }
 
@@ -50,18 +44,19 @@ struct RunningSoftmax {
                                            const HideMore& hide_more = {}) {
     constexpr int keys = Shape::passing;
     if (first >= limits.any) return;
-    Sums<M, keys> scores = q.template times_rows<M, keys>(k);
+    Sums<M, keys> scores = q.template times_rows<M, keys, UpperHalf ? 8 : 16>(k);
     each_own_row<M>([&](int m, int half) {
       each_in_row<keys>(half, [&](int piece, int i) { scores[m][piece][i] *= scale; });
     });
     limits.template hide_unseen<keys>(scores, first, least<float>());
     static_cast<void>(hide_more(scores));
-    rescale<Shape::size>(y, weigh<keys>(scores));
+    weigh<keys, Shape::size>(scores, y);
     v.template add_weighted<M, keys, Shape::size>(y, scores, 0);
   }
 
   __device__ __forceinline__ void finish() {
     each_own_row<M>([&](int m, int half) {
+      if (UpperHalf && half == 1) return;
       sum[m][half] = along_row(sum[m][half], [](float a, float b) { return a + b; });
     });
   }
@@ -95,6 +90,27 @@ struct alignas(16) Merged {
     for (int j = 0; j < 4; ++j) sums.at[j] = fmaf(sums.at[j], own, other.sums.at[j] * theirs);
     total = fmaf(total, own, other.total * theirs);
     peak = higher;
+  }
+  template <std::size_t N>
+  static __device__ __forceinline__ Merged of(const std::array<Merged, N>& parts) {
+    Merged all = nothing();
+#pragma unroll
+    for (const Merged& part : parts) all.peak = fmaxf(all.peak, part.peak);
+#pragma unroll
+    for (const Merged& part : parts) {
+      const float weight = exponential(part.peak - all.peak);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) all.sums.at[j] = fmaf(part.sums.at[j], weight, all.sums.at[j]);
+      all.total = fmaf(part.total, weight, all.total);
+    }
+    return all;
+  }
+  __device__ __forceinline__ Pack<float, 4> mean() const {
+    const float share = total == 0 ? 0 : quick_reciprocal(total);
+    Pack<float, 4> result;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) result.at[j] = sums.at[j] * share;
+    return result;
   }
   static __device__ __forceinline__ Merged nothing() {
     return {{}, std::numeric_limits<float>::lowest(), 0};

@@ -1,6 +1,7 @@
 // Storing tokens in a cache of pages, and attending to them there.
 #pragma once
 
+#include "kernels/pack.hpp"
 #include "kernels/portable/attention.hpp"
 
 #ifdef __CUDA_ARCH__
@@ -83,15 +84,14 @@ template <class T>
 struct PrepareHeads : PagedHeads<T> {
   using W = Wide<T>;
 
-  /// All that a team can know before it reads memory.
   struct Place {
-    int token, key_head;
-    /// Null for a query.
-    const T* value;
     const T *gain, *from;
-    /// A key goes to the cache instead.
+    /// Null for a key of padding.
     T* to;
     const float* angles;
+    /// Null for a query.
+    const T* value = nullptr;
+    T* value_to = nullptr;
   };
 
   PrepareHeads(const op::PagedAttention& attention, const op::ViewsOf<op::PagedAttention>& views)
@@ -109,59 +109,100 @@ struct PrepareHeads : PagedHeads<T> {
   TROUPE_SHARED int pairs() const { return (this->size + 1) / 2; }
   TROUPE_SHARED int teams_per_token() const { return this->heads + this->key_heads; }
 
+  TROUPE_SHARED Place place_of_query(int token, int head, T* to) const {
+    return {q_gain, q.at(0, token, head), to, angles_of(token)};
+  }
+  TROUPE_SHARED Place place_of_key(int token, int key_head, T* to, T* value_to) const {
+    return {k_gain,           k.at(0, token, key_head), to,
+            angles_of(token), v.at(0, token, key_head), value_to};
+  }
+  /// Queries go to y, and keys to the cache.
   TROUPE_SHARED Place place_of(int job) const {
     const int token = job / teams_per_token(), head = job % teams_per_token(),
               key_head = head - this->heads;
-    const float* own = angles != nullptr ? angles + (Index{token} * this->size) : nullptr;
-    if (key_head < 0)
-      return {token, key_head, nullptr, q_gain, q.at(0, token, head), this->y.at(0, token, head),
-              own};
-    return {token,       key_head, v.at(0, token, key_head), k_gain, k.at(0, token, key_head),
-            this->cache, own};
+    if (key_head < 0) return place_of_query(token, head, this->y.at(0, token, head));
+    const std::int32_t row = this->tokens.rows[token];
+    T* key = this->key_at(greater_of(row, 0), key_head);
+    return place_of_key(token, key_head, row >= 0 ? key : nullptr, key + this->to_values());
   }
 
   template <class Team>
   TROUPE_SHARED void operator()(const Team& team, Index job) const {
-    prepare(team, place_of(static_cast<int>(job)));
+    prepare<1>(team, place_of(static_cast<int>(job)));
   }
 
-  template <class Team>
+  /// A thread takes N pairs at a time. All heads start on such a pack, and have an even number.
+  template <int N, class Team>
   TROUPE_SHARED void prepare(const Team& team, const Place& at) const {
-    const std::int32_t row = this->tokens.rows[at.token];
-    W factor = 0;
-    if (at.gain != nullptr) {
-      TROUPE_ROLLED
-      for (int i = 2 * team.lane; i < this->size; i += 2 * team.size) {
-        const W a = widen(at.from[i]), b = i + 1 < this->size ? widen(at.from[i + 1]) : 0;
-        factor += (a * a) + (b * b);
-      }
-      factor = reciprocal_root((team.sum(factor) * share) + epsilon);
-    }
+    if (at.to == nullptr) return;
+    const W factor = at.gain != nullptr ? norm_factor<N>(team, at.from) : 0;
     TROUPE_ROLLED
-    for (int pair = team.lane; pair < pairs(); pair += team.size) {
-      const int a = is_interleaved ? 2 * pair : pair,
-                b = lesser_of(a + (is_interleaved ? 1 : pairs()), this->size - 1);
-      std::array x{widen(at.from[a]), widen(at.from[b])};
-      const std::array values =
-          at.value != nullptr ? std::array{at.value[a], at.value[b]} : std::array<T, 2>{};
-      const std::array<W, 2> turn =
-          at.angles != nullptr ? std::array<W, 2>{at.angles[pair], at.angles[pairs() + pair]}
-                               : std::array<W, 2>{1, 0};
-      if (at.gain != nullptr)
-        x = {x[0] * factor * widen(at.gain[a]), x[1] * factor * widen(at.gain[b])};
-      if (at.value != nullptr && row < 0) return;
-      T* to = at.value != nullptr ? this->key_at(row, at.key_head) : at.to;
-      store(to + a, at, multiply_add(x[0], turn[0], -x[1] * turn[1]), values[0]);
-      store(to + b, at, multiply_add(x[1], turn[0], x[0] * turn[1]), values[1]);
+    for (int pair = N * team.lane; pair < pairs(); pair += N * team.size) {
+      const int first = is_interleaved ? 2 * pair : pair;
+      const std::array starts{first,
+                              lesser_of(first + (is_interleaved ? N : pairs()), this->size - N)};
+      std::array<Pack<T, N>, 2> given, values{};
+      std::array<Pack<float, N>, 2> turn{};
+      std::array<W, 2 * N> x;
+      TROUPE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        given[half] = load_pack<N>(at.from + starts[half]);
+        if (at.value != nullptr) values[half] = load_pack<N>(at.value + starts[half]);
+        if (at.angles != nullptr) turn[half] = load_pack<N>(at.angles + (half * pairs()) + pair);
+      }
+      TROUPE_UNROLL
+      for (int i = 0; i < 2 * N; ++i) {
+        x[i] = widen(given[i / N].at[i % N]);
+        if (at.gain != nullptr) x[i] = x[i] * factor * widen(at.gain[starts[i / N] + (i % N)]);
+      }
+      if (at.angles != nullptr)
+        is_interleaved ? turn_pairs<2, 1>(x, turn) : turn_pairs<1, N>(x, turn);
+      TROUPE_UNROLL
+      for (int half = 0; half < 2; ++half) store(at, starts[half], &x[half * N], values[half]);
+    }
+  }
+
+  TROUPE_SHARED const float* angles_of(int token) const {
+    return angles != nullptr ? angles + (Index{token} * this->size) : nullptr;
+  }
+
+  template <int N, class Team>
+  TROUPE_SHARED W norm_factor(const Team& team, const T* head) const {
+    W sum = 0;
+    TROUPE_ROLLED
+    for (int i = N * team.lane; i < this->size; i += N * team.size) {
+      const Pack<T, N> some = load_pack<N>(head + i);
+      TROUPE_UNROLL
+      for (const T each : some.at) sum += widen(each) * widen(each);
+    }
+    return reciprocal_root((team.sum(sum) * share) + epsilon);
+  }
+
+  /// Pair i is x[Step * i], and the element `Apart` after it.
+  template <int Step, int Apart, int N, class Elements>
+  static TROUPE_SHARED void turn_pairs(Elements& x, const std::array<Pack<float, N>, 2>& turn) {
+    TROUPE_UNROLL
+    for (int i = 0; i < N; ++i) {
+      const W a = x[Step * i], b = x[(Step * i) + Apart], cosine = turn[0].at[i],
+              sine = turn[1].at[i];
+      x[Step * i] = multiply_add(a, cosine, -b * sine);
+      x[(Step * i) + Apart] = multiply_add(b, cosine, a * sine);
     }
   }
 
   // A value that is not finite spoils its key instead. Or a product with a weight of 0 could take
   // it to earlier tokens, whose pages other requests may share.
-  TROUPE_SHARED void store(T* to, const Place& at, W element, T value) const {
-    const bool is_finite = std::isfinite(widen(value));
-    *to = narrow<T>(is_finite ? element : NAN);
-    if (at.value != nullptr) to[this->to_values()] = is_finite ? value : T{};
+  template <int N>
+  static TROUPE_SHARED void store(const Place& at, int start, const W* x, Pack<T, N> values) {
+    Pack<W, N> elements;
+    TROUPE_UNROLL
+    for (int i = 0; i < N; ++i) {
+      const bool is_finite = std::isfinite(widen(values.at[i]));
+      elements.at[i] = is_finite ? x[i] : NAN;
+      if (!is_finite) values.at[i] = T{};
+    }
+    store_pack(at.to + start, narrow_pack<T>(elements));
+    if (at.value != nullptr) store_pack(at.value_to + start, values);
   }
 
   Heads<T> q, k, v;

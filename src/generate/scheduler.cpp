@@ -76,8 +76,8 @@ std::vector<Scheduler::Piece> Scheduler::plan() {
                     own.unknown != 0 ? std::optional(own.choice) : std::nullopt, count == due});
     left -= count;
     own.cached += count;
-    // A step stores all of a layer's keys before it attends, so even its own pieces can share them.
-    publish(own);
+    // A step stores a run's keys before it attends, so even its own pieces can share them.
+    if (count > 1) publish(own);
     if (count < due) return;
     ++own.unknown;
     own.choice = choices++;
@@ -85,7 +85,8 @@ std::vector<Scheduler::Piece> Scheduler::plan() {
   std::vector<TokenSequence*> prompts;
   for (TokenSequence* own : running_) tokens_due(*own) > 1 ? prompts.push_back(own) : take(*own);
   for (TokenSequence* own : prompts) take(*own);
-  while (has_room && left > 0 && !waiting_.empty()) {
+  for (std::int64_t count = std::ssize(prompts);
+       has_room && left > 0 && !waiting_.empty() && count < limits_.step_prompts(); ++count) {
     TokenSequence& next = **waiting_.begin();
     if (!try_start_next()) break;
     take(next);

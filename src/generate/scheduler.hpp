@@ -38,6 +38,9 @@ struct TokenSequence {
 class Scheduler {
  public:
   struct Limits {
+    /// The most prompts of a step. Attention starts blocks for that many, whether or not they come.
+    std::int64_t step_prompts() const { return std::max<std::int64_t>(step_tokens / 32, 16); }
+
     std::int64_t pages, page_tokens, step_tokens, step_sequences;
     bool shares_prefixes = true;
   };

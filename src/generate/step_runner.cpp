@@ -22,7 +22,9 @@ constexpr std::int64_t settings_words = sizeof(StepRunner::Settings) / sizeof(st
 constexpr std::int64_t choice_words = sizeof(StepRunner::Choice) / sizeof(std::int32_t);
 constexpr std::int64_t span_words = sizeof(op::KeySpan) / sizeof(std::int32_t);
 // How many of attention's blocks run on an SM at once.
-constexpr std::int64_t lone_blocks_on_sm = 10, run_blocks_on_sm = 2;
+constexpr std::int64_t lone_blocks_on_sm = 5, run_blocks_on_sm = 2;
+// The keys that such a block takes in at a time.
+constexpr std::int64_t lone_key_step = 256, run_key_step = 64;
 // A step of prompts makes few choices, and the output layer is large.
 constexpr std::int64_t few_choices = 8;
 
@@ -48,10 +50,8 @@ StepRunner::StepRunner(const PlacedModel& model, const ModelOutline& outline,
     key_heads = std::max(key_heads, keys.heads);
   }
   const std::int64_t sms = stream_.worker().properties().sm_count;
-  wanted_lone_ = std::max<std::int64_t>(sms * lone_blocks_on_sm / key_heads, 1);
+  lone_round_ = std::max<std::int64_t>(sms / key_heads, 1);
   wanted_runs_ = std::max<std::int64_t>(sms * run_blocks_on_sm / heads, 1);
-  most_parts_ =
-      std::min<std::int64_t>(divide_up(max_length, op::KeySpan::key_step), op::KeySpan::most_parts);
   add_sizes(limits);
   const std::int64_t choices = limits.step_sequences;
   inputs_ = group_.zeros(
@@ -59,6 +59,8 @@ StepRunner::StepRunner(const PlacedModel& model, const ModelOutline& outline,
       DType::i32);
   choices_ = group_.zeros({choices, choice_words}, DType::i32);
   ids_ = group_.zeros({limits.pages * op::page_tokens}, DType::i32);
+  arrivals_ =
+      group_.zeros({((lone_round_ * lone_blocks_on_sm) + wanted_runs_) * heads}, DType::i32);
   Tensors made = ids_.parts();
   for (const auto& [owner, keys] : outline.keys) {
     made.push_back(caches_[owner] = group_.workers()[owner.second].zeros(
@@ -87,19 +89,24 @@ void StepRunner::add_sizes(const Scheduler::Limits& limits) {
   for (std::int64_t count = 1, last = 0; last < most;
        last = std::exchange(count, std::min(next_size(count), most))) {
     const std::int64_t choices = std::min(count, sequences);
-    if (last < sequences) add_size({choices, choices, false}, sequences);
+    if (last < sequences) add_size({choices, choices, false}, limits);
     if (count < std::min(2 * few_choices, most)) continue;
-    add_size({count, std::min(choices, few_choices), true}, sequences);
+    add_size({count, std::min(choices, few_choices), true}, limits);
     if (choices > few_choices && count >= std::min(8 * few_choices, most))
-      add_size({count, choices, true}, sequences);
+      add_size({count, choices, true}, limits);
   }
 }
 
-void StepRunner::add_size(Size size, std::int64_t sequences) {
-  const std::int64_t lone = std::min(size.tokens, sequences),
-                     runs = std::min(size.tokens / 2, sequences) +
+void StepRunner::add_size(Size size, const Scheduler::Limits& limits) {
+  // Only a step's last piece can be without a choice.
+  const std::int64_t pieces = std::min(size.choices + 1, limits.step_sequences),
+                     runs = std::min({size.tokens / 2, pieces, limits.step_prompts()}) +
                             (size.tokens / op::KeySpan::most_tokens);
-  const std::array lengths{std::min(lone + wanted_lone_, lone * most_parts_) * span_words,
+  size.lone = std::min(size.tokens, pieces);
+  size.wanted_lone = lone_round_ * std::min(divide_up(size.lone, lone_round_), lone_blocks_on_sm);
+  const std::array lengths{std::min(size.lone + size.wanted_lone,
+                                    size.lone * most_parts_of(max_length_, lone_key_step)) *
+                               span_words,
                            size.has_runs ? (runs + wanted_runs_) * span_words : 0,
                            size.tokens,
                            size.tokens,
@@ -124,7 +131,8 @@ void StepRunner::send_step(const PlacedModel& model, const ModelOutline& outline
   for (std::size_t member = 0; member < group_.workers().size(); ++member) {
     const auto own = [&](Section which) { return section(size, which).parts()[member]; };
     paged.push_back({own(rows), own(positions), own(first_pages), own(pages), own(lone_spans),
-                     size.has_runs ? own(run_spans) : Tensor(), static_cast<int>(wanted_runs_)});
+                     size.has_runs ? own(run_spans) : Tensor(), raw_parts(arrivals_)[member],
+                     static_cast<int>(wanted_runs_), static_cast<int>(size.lone)});
     ids.push_back(
         store_tokens(raw_parts(ids_)[member], own(tokens), choices_.parts()[member], own(rows)));
   }
@@ -209,8 +217,9 @@ StepRunner::Launched StepRunner::launch(std::span<const Scheduler::Piece> step,
     put(needed, choices++, count - 1);
   }
   for (const Section which : {lone_spans, run_spans}) {
-    const std::vector spans =
-        plan_spans(sequences.at(which), which == lone_spans ? wanted_lone_ : wanted_runs_);
+    const std::vector spans = which == lone_spans
+                                  ? plan_spans(sequences.at(which), size.wanted_lone, lone_key_step)
+                                  : plan_spans(sequences.at(which), wanted_runs_, run_key_step);
     std::ranges::copy(
         std::as_bytes(std::span(spans)),
         std::as_writable_bytes(std::span(inputs).subspan(size.starts.at(which))).begin());
@@ -228,7 +237,7 @@ std::vector<StepRunner::Choice> StepRunner::Launched::choices() const {
 
 void StepRunner::clear_errors() const {
   const StreamGuard guard(stream_);
-  for (const Tensor* each : {&inputs_, &choices_, &ids_}) {
+  for (const Tensor* each : {&inputs_, &choices_, &ids_, &arrivals_}) {
     for (const Tensor& part : raw_parts(*each)) part.clear_error().get();
   }
   for (const auto& [owner, cache] : caches_) cache.clear_error().get();

@@ -54,12 +54,14 @@ class StepRunner {
     std::int64_t tokens, choices;
     /// Otherwise each sequence has one token, and makes a choice.
     bool has_runs;
+    /// The most lone tokens, and how many of their spans fill a GPU.
+    std::int64_t lone = 0, wanted_lone = 0;
     std::array<std::int64_t, pages + 1> starts{};
     Program program{};
   };
 
   void add_sizes(const Scheduler::Limits& limits);
-  void add_size(Size size, std::int64_t sequences);
+  void add_size(Size size, const Scheduler::Limits& limits);
   Tensor section(const Size& size, Section which) const;
   void send_step(const PlacedModel& model, const ModelOutline& outline, const Size& size) const;
   Launched run(const Size& size, const std::vector<std::int32_t>& inputs) const;
@@ -69,11 +71,9 @@ class StepRunner {
   Group group_;
   Stream stream_;
   std::int64_t max_length_;
-  /// So many spans fill a GPU.
-  std::int64_t wanted_lone_ = 1, wanted_runs_ = 1;
-  /// Of one token's keys.
-  std::int64_t most_parts_ = 1;
-  Tensor inputs_, choices_, ids_;
+  /// How many spans give each SM one block. Lone tokens take several such rounds at once.
+  std::int64_t lone_round_ = 1, wanted_runs_ = 1;
+  Tensor inputs_, choices_, ids_, arrivals_;
   /// By layer and member.
   std::map<std::pair<std::int64_t, std::size_t>, Tensor> caches_;
   /// Rising.

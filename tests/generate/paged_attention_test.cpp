@@ -25,7 +25,7 @@ TEST(KeySpans, CoverEachTokensKeysOnceWithThePartsFirst) {
       for (int token = 0; token < own.tokens; ++token) unseen.push_back(own.position + token + 1);
     }
     const int wanted = 1 + below(200);
-    const std::vector<KeySpan> spans = detail::plan_spans(sequences, wanted);
+    const std::vector<KeySpan> spans = detail::plan_spans(sequences, wanted, 16 << below(5));
     for (int i = 0; i < std::ssize(spans); ++i) {
       const KeySpan& span = spans[i];
       ASSERT_TRUE(span.parts == 1 || i < wanted) << seed;
@@ -61,6 +61,7 @@ class PagedSequences {
     std::iota(pages_.begin(), pages_.end(), 0);
     std::ranges::shuffle(pages_, std::mt19937(own.size));
     cache_ = worker.full({3 * pages_each, own.key_heads, 2, page_tokens, own.size}, NAN, own.type);
+    arrivals_ = worker.zeros({60 * own.heads}, DType::i32);
     const Shape keys{3, longest, own.key_heads, own.size};
     all_ = draw_inputs(
         worker, {{3, longest, own.heads, own.size}, keys, keys, {own.size}, {own.size}}, own.type);
@@ -95,13 +96,13 @@ class PagedSequences {
     positions.push_back(0);
     first_pages.push_back(0);
     cache_rows.push_back(-1);
-    const detail::PagedTokens tokens{upload(cache_rows),
-                                     upload(positions),
-                                     upload(first_pages),
-                                     upload(pages_),
-                                     spans_for(sequences[0], wanted_spans),
-                                     spans_for(sequences[1], wanted_spans),
-                                     wanted_spans};
+    const detail::PagedTokens tokens{
+        upload(cache_rows), upload(positions), upload(first_pages), upload(pages_),
+        spans_for(sequences[0], wanted_spans),
+        sequences[1].empty() ? Tensor() : spans_for(sequences[1], wanted_spans), arrivals_,
+        wanted_spans,
+        // The more there can be, the fewer warps each has.
+        std::ssize(rows) % 2 == 0 ? 3 : 300};
     const Tensor q = picked(all_[0], upload(rows)), k = picked(all_[1], upload(rows)),
                  v = picked(all_[2], upload(rows));
     Tensor y;
@@ -132,7 +133,7 @@ class PagedSequences {
     return rotary(all ? rms_norm(x, gain) : x, positions, {.interleaved = all});
   }
   Tensor spans_for(const std::vector<KeySpan>& sequences, int wanted) const {
-    std::vector<KeySpan> spans = detail::plan_spans(sequences, wanted);
+    std::vector<KeySpan> spans = detail::plan_spans(sequences, wanted, 32);
     spans.resize(spans.size() + 2);
     std::vector<int> words(spans.size() * 8);
     std::memcpy(words.data(), spans.data(), words.size() * sizeof(int));
@@ -143,7 +144,7 @@ class PagedSequences {
   PagedCase case_;
   std::vector<int> pages_;
   std::array<int, 3> done_{};
-  Tensor cache_, wanted_;
+  Tensor cache_, arrivals_, wanted_;
   Tensors all_;
 };
 
@@ -165,8 +166,13 @@ TEST_P(Pages, AttendAsWholeSequencesDoInAnyPiecesAndParts) {
   for (const PagedCase& own : cases) {
     PagedSequences sequences(worker(), own);
     const double most = own.type == bf16 ? 0.02 : own.type == f16 ? 0.003 : 2e-5;
-    for (int step = 0; const std::array<int, 3>& counts :
-                       {std::array{1, 131, 17}, {2, 1, 16}, {200, 150, 1}, {1, 1, 1}, {1, 40, 1}})
+    for (int step = 0; const std::array<int, 3>& counts : {std::array{1, 131, 17},
+                                                           {2, 1, 16},
+                                                           {200, 150, 1},
+                                                           {1, 1, 1},
+                                                           {1, 40, 1},
+                                                           {1, 1, 1},
+                                                           {1, 1, 1}})
       EXPECT_LT(sequences.step(counts, std::array{1, 9, 30}.at(step++ % 3)), most)
           << own.heads << " heads of " << own.size << ", step " << step;
   }

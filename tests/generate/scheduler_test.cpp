@@ -4,6 +4,7 @@
 
 #include <deque>
 #include <random>
+#include <set>
 
 #include "support/fixture.hpp"
 
@@ -80,6 +81,8 @@ class MadeUpReplica {
   std::vector<Choice> run(const std::vector<Scheduler::Piece>& pieces) {
     std::vector<Choice> choices;
     std::int64_t tokens = 0;
+    // No other piece can count on a lone token's row until the step has ended.
+    std::set<const std::uint64_t*> lone_rows;
     for (const auto& [own, first, count, earlier_choice, chooses] : pieces) {
       tokens += count;
       std::uint64_t hash = 0;
@@ -87,8 +90,12 @@ class MadeUpReplica {
         const bool is_earlier = position == first && earlier_choice;
         hash = hash_with(hash, is_earlier ? in_flight_.at(earlier_choice.value_or(0)).second
                                           : own->tokens.at(position));
-        if (position >= first) cached(*own, position) = hash;
-        EXPECT_EQ(cached(*own, position), hash) << "at " << position;
+        std::uint64_t& row = cached(*own, position);
+        if (position < first)
+          EXPECT_TRUE(row == hash && !lone_rows.contains(&row)) << "at " << position;
+        else
+          row = hash;
+        if (position == first && count == 1) lone_rows.insert(&row);
       }
       if (chooses) choices.emplace_back(own->number, token_after(hash));
     }
@@ -145,6 +152,14 @@ TEST(Scheduling, AnswersGoOnBesideALongPromptAndPrioritiesGoFirst) {
     return testing::FieldsAre(&own, testing::_, count, testing::_, testing::_);
   };
   EXPECT_THAT(scheduler.plan(), ElementsAre(piece(answer, 1), piece(urgent, 3), piece(prompt, 4)));
+}
+
+TEST(Scheduling, ManyShortPromptsStartALotAtATime) {
+  Scheduler scheduler({.pages = 100, .page_tokens = 4, .step_tokens = 512, .step_sequences = 40});
+  std::deque<TokenSequence> prompts;
+  for (std::uint64_t number = 0; number < 40; ++number)
+    scheduler.add(prompts.emplace_back(TokenSequence{number, 0, {1, 2}, 3}));
+  for (const int count : {16, 16, 8}) EXPECT_EQ(scheduler.plan().size(), count);
 }
 
 }  // namespace

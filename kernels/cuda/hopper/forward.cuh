@@ -23,7 +23,7 @@ struct Attending {
       finish_products<0, keys>(scores);
       each_score<keys>([&](int piece, int i) { scores[0][piece][i] *= scale; });
       change(scores, step);
-      softmax.template rescale<Shape::size>(y, softmax.template weigh<keys>(scores));
+      softmax.template weigh<keys, Shape::size>(scores, y);
       drop(scores, step);
       pin<Shape::size>(y);
       Weights<T, keys>(scores).start_adding(y, ring.other(step, 1));
@@ -104,7 +104,6 @@ struct PageMaps {
   HeadMap q, cache;
 };
 
-// As in ../paged_attention.cu, the spans and the pages can be read at once.
 template <class Shape>
 __global__ void __launch_bounds__(Shape::threads, Shape::blocks_on_sm)
     attend_to_pages(const __grid_constant__ PageMaps maps,

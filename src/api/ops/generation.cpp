@@ -27,11 +27,12 @@ Tensor paged_attention(const Tensor& q, const Tensor& k, const Tensor& v, const 
   };
   const op::PagedAttention attention{scale.value_or(1 / std::sqrt(static_cast<double>(q.size(-1)))),
                                      tokens.run_spans.defined(), tokens.split_runs,
-                                     static_cast<int>(window.value_or(0))};
+                                     tokens.lone_tokens, static_cast<int>(window.value_or(0))};
   Tensor y = call.make(q.shape(), q.dtype());
   const Tensor queries = heads(q), keys = heads(k), values = heads(v);
-  const std::array<OpTensor, 11> all{y,
+  const std::array<OpTensor, 12> all{y,
                                      cache,
+                                     tokens.arrivals,
                                      queries,
                                      keys,
                                      values,

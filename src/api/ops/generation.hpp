@@ -14,7 +14,8 @@ struct PagedTokens {
   Tensor rows, positions, first_pages, pages;
   /// Those of runs may be undefined.
   Tensor lone_spans{}, run_spans{};
-  int split_runs = 0;
+  Tensor arrivals{};
+  int split_runs = 0, lone_tokens = 1;
 };
 
 /// Returns the ids.

@@ -34,7 +34,7 @@ struct StoreTokens {
 
 /// A share of the work of attending: some of one sequence's tokens, and a range of its keys.
 struct alignas(16) KeySpan {
-  static constexpr int most_tokens = 128, most_parts = 64, key_step = 64;
+  static constexpr int most_tokens = 128, most_parts = 64;
 
   /// The first of them in the step, and their number. A span that has none ends its list.
   std::int32_t token = 0, tokens = 0;
@@ -50,7 +50,11 @@ struct alignas(16) KeySpan {
 ///
 /// Two lists of `KeySpan` cover all that is attended, as rows of i32. One is for *lone* tokens,
 /// each its sequence's only one in the step. The other is for *runs* of tokens, and may be left
-/// out.
+/// out. A sequence may share rows that a run stores in the same step, but none of a lone token's.
+///
+/// `arrivals` has an i32 for each head of each span that can be a part, in either list. They are
+/// zeros before and after the op. A GPU reads the lists, the tokens' places and the cache's older
+/// rows while earlier kernels still run, so no other op of the program writes those.
 struct PagedAttention {
   /// What a recorded program has merged of the ops on q and k: an RMS norm of each head, with a
   /// gain, and then a `Rotary`. That takes a contiguous f32 table, which has each token's cosines
@@ -65,15 +69,17 @@ struct PagedAttention {
   bool has_runs = true;
   /// Only the first so many spans of runs can be parts.
   int split_runs = 0;
+  /// There are at most so many.
+  int lone_tokens = 1;
   /// A token sees only so many keys. 0 stands for all.
   int window = 0;
   Preparation preparation{};
 
-  static Outputs outputs() { return {.count = 2, .read = true, .fresh = 1}; }
+  static Outputs outputs() { return {.count = 3, .read = true, .fresh = 1}; }
 
   template <class T>
   struct Operands {
-    T &y, &cache, &q, &k, &v;
+    T &y, &cache, &arrivals, &q, &k, &v;
     PagedTokens<T> tokens;
     T &lone_spans, *run_spans;
     T *angles, *q_gain, *k_gain;
@@ -81,6 +87,7 @@ struct PagedAttention {
   template <class T>
   Operands<T> name(Cursor<T> next) const {
     return {next(),
+            next(),
             next(),
             next(),
             next(),
