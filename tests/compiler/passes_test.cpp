@@ -104,10 +104,10 @@ Tensors differentiate_gates(const Tensors& in) {
 
 TEST_P(Passes, CheapValuesAreMadeAgainInsteadOfKept) {
   constexpr std::size_t hidden_bytes = sizeof(float) * 128 * 256;
-  const auto values_kept_for_a_layer = [&](Options options) {
+  const auto values_kept_for_a_layer = [&](Options options, std::int64_t width = 12) {
     start(std::move(options));
     const Tensors inputs =
-        draw_inputs(worker(), {{128, 4}, {256, 4}, {256, 4}, {4, 256}}, DType::f32);
+        draw_inputs(worker(), {{128, width}, {256, width}, {256, width}, {width, 256}}, DType::f32);
     const Recorded recorded = run_recorded(differentiate_gates, inputs);
     EXPECT_EQ(count_lines(recorded.dump, ": silu_grad("), 0) << recorded.dump;
     return recorded.arena_bytes / hidden_bytes / 8;
@@ -115,6 +115,28 @@ TEST_P(Passes, CheapValuesAreMadeAgainInsteadOfKept) {
   EXPECT_EQ(values_kept_for_a_layer({.workers = 1, .skipped_passes = {"recompute"}}), 4);
   EXPECT_EQ(values_kept_for_a_layer({.workers = 1}), 3);
   EXPECT_EQ(values_kept_for_a_layer({.workers = 1, .limits = {.memory_bytes = 16 * mebibyte}}), 2);
+  EXPECT_EQ(values_kept_for_a_layer({.workers = 1}, /*width=*/4), 2);
+}
+
+TEST_P(Passes, ANormIsMadeAgainOnlyForAnAdapter) {
+  const Function function = [](const Tensors& in) {
+    const auto loss = [&](const Tensors& own) {
+      Tensor x = in[0];
+      for (int layer = 0; layer < 8; ++layer)
+        x = x + (linear(linear(rms_norm(x, own[0]), own[1]), own[2]) * 0.01);
+      return x;
+    };
+    return value_and_grad(loss, {in[1], in[2], in[3]}).gradients;
+  };
+  const auto values_kept_for_a_layer = [&](std::int64_t rank) {
+    const Tensors inputs =
+        draw_inputs(worker(), {{128, 256}, {256}, {rank, 256}, {256, rank}}, DType::f32);
+    const Recorded recorded = run_recorded(function, inputs);
+    EXPECT_TRUE(is_as_exact(recorded.results, function, inputs));
+    return recorded.arena_bytes / (sizeof(float) * 128 * 256) / 8;
+  };
+  EXPECT_EQ(values_kept_for_a_layer(4), 1);
+  EXPECT_EQ(values_kept_for_a_layer(16), 2);
 }
 
 TEST_P(Passes, ManyBranchesNeedNoMoreMemoryThanOne) {

@@ -14,6 +14,14 @@ constexpr std::size_t most_repeated_ops = 12;
 constexpr std::size_t most_large_inputs = 2;
 // How far from a product the element-wise op may be that its operand is made again beside.
 constexpr int neighbourhood = 8;
+constexpr Index most_narrow = 64;
+
+// Such as the gradient of an adapter, which hardly justifies keeping a whole activation.
+bool is_in_narrow_product(OperandRef use) {
+  const Shape& out = use.node->operands[0].layout.shape;
+  return use.node->as<op::Matmul>() != nullptr && std::min(out[1], out[2]) <= most_narrow &&
+         out.count() * 16 <= use->layout.count();
+}
 
 /// The ops that make a value again, and the tensors that they start from.
 struct Recipe {
@@ -51,7 +59,10 @@ class Recomputer {
 
   // Its uses are *late* from the longest pause between them on.
   void consider(NodeRef node) {
-    if (!is_cheap(node)) return;
+    const bool is_norm = node->as<op::Norm>() != nullptr &&
+                         region_elements(*node) >= least_region_elements &&
+                         graph_.has_own_storage({node, 0});
+    if (!is_norm && !is_cheap(node)) return;
     const BufferSpec& buffer = node->operands[0].buffer;
     const std::set<OperandRef>& all = graph_.uses_of(buffer.id);
     if (all.size() < 2 || all.size() > Graph::reach) return;
@@ -69,6 +80,9 @@ class Recomputer {
         !std::ranges::all_of(late, [](OperandRef use) { return use.node->is_plain(); }))
       return;
 
+    const bool is_narrow = std::ranges::all_of(late, is_in_narrow_product);
+    if (is_norm && !is_narrow) return;
+
     auto recipe = std::make_unique<Recipe>();
     if (!add_op(node, late[0].node, *recipe) || recipe->bytes >= buffer.bytes) return;
     const auto is_large = [&](const auto& input) {
@@ -76,7 +90,7 @@ class Recomputer {
              !input.second->layout.repeats();
     };
     if (std::cmp_greater(std::ranges::count_if(recipe->inputs, is_large), most_large_inputs) ||
-        !joins_a_kernel(late[0].node, *recipe, region_elements(*node)))
+        !(is_narrow || joins_a_kernel(late[0].node, *recipe, region_elements(*node))))
       return;
     for (const auto& [id, input] : recipe->inputs)
       kept_until_[id] = std::max(kept_until(*input), late[0].node->order);
