@@ -37,7 +37,8 @@ if(TROUPE_HAS_CUDA)
   file(CONFIGURE OUTPUT generated/hopper_build.hpp CONTENT "#cmakedefine01 TROUPE_HAS_HOPPER\n")
   if(TROUPE_HAS_HOPPER)
     # Its instructions are for this one architecture, and no later one has them.
-    add_library(troupe_hopper STATIC ${PROJECT_SOURCE_DIR}/kernels/cuda/hopper/launch.cu)
+    add_library(troupe_hopper STATIC ${PROJECT_SOURCE_DIR}/kernels/cuda/hopper/launch.cu
+      ${PROJECT_SOURCE_DIR}/kernels/cuda/hopper/thin_product.cu)
     troupe_target_options(troupe_hopper)
     set_target_properties(troupe_hopper PROPERTIES POSITION_INDEPENDENT_CODE ON CUDA_ARCHITECTURES 90a-real)
     target_include_directories(troupe_hopper PRIVATE ${PROJECT_SOURCE_DIR}/include . ${PROJECT_SOURCE_DIR})

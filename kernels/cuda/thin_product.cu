@@ -8,8 +8,9 @@
 //
 // The weights have the type `W`: that of x, or bytes of e4m3, which are widened in registers.
 #include "kernels/cuda/float8_pairs.cuh"
+#include "kernels/cuda/hopper/launch.hpp"
 #include "kernels/cuda/tensor_cores.cuh"
-#include "kernels/formulas.hpp"
+#include "kernels/cuda/thin_result.cuh"
 
 namespace troupe::detail::kernels {
 namespace {
@@ -43,9 +44,13 @@ struct ThinJob {
   TROUPE_SHARED int x_bytes() const { return (rows + (gain != nullptr ? 1 : 0)) * x_pitch(); }
   /// Of all warps, for one tile.
   TROUPE_SHARED int sums() const { return warps * rows * tile_rows; }
-  std::size_t shared_bytes() const {
-    return (std::size_t{warps} * ring_slots * slot_bytes) + x_bytes() +
-           ((sums() + (warps * rows)) * sizeof(float));
+  /// The rings come last, and have only the slots that a block fills.
+  TROUPE_SHARED int to_rings() const {
+    const int bytes = x_bytes() + ((sums() + (warps * rows)) * static_cast<int>(sizeof(float)));
+    return (bytes + slice_bytes - 1) / slice_bytes * slice_bytes;
+  }
+  Index shared_bytes(Index tiles_each) const {
+    return to_rings() + (std::min<Index>(tiles_each * rounds, ring_slots) * warps * slot_bytes);
   }
 
   std::array<ThinMatrix<T, W>, op::ThinProducts::most> matrices;
@@ -81,14 +86,15 @@ template <class T, class W>
 class WeightRing {
  public:
   __device__ __forceinline__ explicit WeightRing(const ThinJob<T, W>& job)
-      : job_(job), slots_(dynamic_shared<std::byte>() + (warp_number() * ring_slots * slot_bytes)) {
+      : job_(job),
+        slots_(dynamic_shared<std::byte>() + job.to_rings() + (warp_number() * slot_bytes)) {
     start_tile();
   }
 
   /// Starts to copy the next slice, if there is one. It is a lot of its own.
   __device__ __forceinline__ void copy_next() {
     if (tile_ < job_.tiles) {
-      std::byte* slot = slots_ + (filled_ * slot_bytes);
+      std::byte* slot = slots_ + (filled_ * warps * slot_bytes);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         start_copy<pack_bytes>(slot + place_of(own_row(i), own_pack()), rows_[i] + at_,
@@ -106,7 +112,7 @@ class WeightRing {
   /// Its slot is the one that `copy_next` fills next.
   __device__ __forceinline__ const std::byte* await_oldest() const {
     finish_lots<ring_slots - 1>();
-    return slots_ + (filled_ * slot_bytes);
+    return slots_ + (filled_ * warps * slot_bytes);
   }
   /// One of the four that a slot holds.
   static __device__ __forceinline__ Fragment left_side(const std::byte* slot, int step) {
@@ -158,7 +164,7 @@ struct SharedRows {
     return reinterpret_cast<T*>(data + (number * job.x_pitch()));
   }
 
-  __device__ __forceinline__ void load() const {
+  __device__ __forceinline__ void start_loading() const {
     each_own_pack([&](int at) {
 #pragma unroll 1
       for (int i = 0; i < job.rows; ++i)
@@ -167,7 +173,6 @@ struct SharedRows {
         start_copy<pack_bytes>(row(job.rows) + at, job.gain + at, at < job.length);
     });
     end_lot();
-    finish_lots<0>();
   }
 
   /// It writes the warp's part of each row's sum of squares.
@@ -210,8 +215,8 @@ struct SharedRows {
 template <class T, class W>
 class TileElement {
  public:
-  __device__ __forceinline__ TileElement(const ThinJob<T, W>& job, int tile) : job_(job) {
-    if (row() >= job.rows || (job.gates && across() >= tile_rows / 2)) return;
+  __device__ __forceinline__ TileElement(const ThinJob<T, W>& job, int tile) {
+    if (tile >= job.tiles || row() >= job.rows || (job.gates && across() >= tile_rows / 2)) return;
     const TilePlace<T, W> place(job, tile);
     const ThinMatrix<T, W>& matrix = job.matrices[place.matrix];
     const int column = place.left + across();
@@ -223,7 +228,8 @@ class TileElement {
   }
 
   /// The sums are [row][column][warp], and the squares [row][warp].
-  __device__ __forceinline__ void write(const float* sums, const float* squares) const {
+  __device__ __forceinline__ void write(const ThinJob<T, W>& job, const float* sums,
+                                        const float* squares) const {
     if (out_ == nullptr) return;
     const auto total = [](const float* of_warps) {
       Pack<float, warps> own = load_pack<warps>(of_warps);
@@ -231,19 +237,18 @@ class TileElement {
       for (int i = warps - 1; i > 0; --i) own.at[(i - 1) / 2] += own.at[i];
       return own.at[0];
     };
-    const float scale = job_.gain == nullptr
-                            ? job_.alpha
-                            : job_.alpha * rsqrtf(__fdividef(total(squares + (row() * warps)),
-                                                             static_cast<float>(job_.length)) +
-                                                  job_.epsilon);
+    const float scale = job.gain == nullptr
+                            ? job.alpha
+                            : job.alpha * rsqrtf(__fdividef(total(squares + (row() * warps)),
+                                                            static_cast<float>(job.length)) +
+                                                 job.epsilon);
     sums += threadIdx.x * warps;
-    float value = fmaf(scale, total(sums), widen(bias_));
-    if (job_.epilogue == op::Epilogue::relu) value = formula::Relu::apply(value);
-    if (job_.epilogue == op::Epilogue::gelu) value = formula::Gelu::apply(value);
-    *out_ =
-        narrow<T>(job_.gates ? formula::Silu::apply(value) *
-                                   fmaf(scale, total(sums + (tile_rows / 2 * warps)), widen(other_))
-                             : value + widen(other_));
+    const float other = job.gates
+                            ? fmaf(scale, total(sums + (tile_rows / 2 * warps)), widen(other_))
+                            : widen(other_);
+    std::array value{fmaf(scale, total(sums), widen(bias_))};
+    finish_thin(job.epilogue, job.gates, value, {other});
+    *out_ = narrow<T>(value[0]);
   }
 
  private:
@@ -252,7 +257,6 @@ class TileElement {
     return static_cast<int>(threadIdx.x % tile_rows);
   }
 
-  const ThinJob<T, W>& job_;
   T* out_ = nullptr;
   /// The second bias, or the element to add.
   T bias_{}, other_{};
@@ -302,12 +306,9 @@ __device__ __forceinline__ void add_slot(std::array<std::array<float, 4>, 2>& su
 template <class T, class W>
 __global__ void __launch_bounds__(block_threads, 2)
     thin_product(const __grid_constant__ ThinJob<T, W> job) {
-  // The next kernel then takes each place that comes free, and starts on its own weights.
-#if __CUDA_ARCH__ >= 900
-  cudaTriggerProgrammaticLaunchCompletion();
-#endif
+  let_successor_start();
   WeightRing<T, W> ring(job);
-  const SharedRows<T, W> x{job, dynamic_shared<std::byte>() + (warps * ring_slots * slot_bytes)};
+  const SharedRows<T, W> x{job, dynamic_shared<std::byte>()};
   auto* const sums = reinterpret_cast<float*>(x.data + job.x_bytes());
   float* const squares = sums + job.sums();
   const std::array sides{x.right_side(0), x.right_side(8)};
@@ -315,13 +316,14 @@ __global__ void __launch_bounds__(block_threads, 2)
 #pragma unroll 1
   for (int slot = 0; slot < ring_slots; ++slot) ring.copy_next();
   follow_predecessor();
-  x.load();
+  x.start_loading();
+  TileElement<T, W> element(job, static_cast<int>(blockIdx.x));
+  finish_lots<0>();
   if (job.gain != nullptr) x.take_gain(squares);
 
 #pragma unroll 1
   for (int tile = static_cast<int>(blockIdx.x); tile < job.tiles;
        tile += static_cast<int>(gridDim.x)) {
-    const TileElement<T, W> element(job, tile);
     std::array<std::array<float, 4>, 2> own{};
 #pragma unroll 1
     for (int round = 0; round < job.rounds; ++round) {
@@ -338,7 +340,8 @@ __global__ void __launch_bounds__(block_threads, 2)
             own[i / 4][i % 4];
     }
     __syncthreads();
-    element.write(sums, squares);
+    element.write(job, sums, squares);
+    element = {job, tile + static_cast<int>(gridDim.x)};
   }
 }
 
@@ -375,13 +378,14 @@ bool launch_if_it_fits(Queue& queue, const op::ThinProducts& products, const Thi
     job.tiles +=
         static_cast<int>(divide_up(weights.size(2), job.gates ? tile_rows / 2 : tile_rows));
   }
-  // CUDA takes 1 KiB more for each block.
-  const Index on_sm = std::min<Index>(
-      (most_shared_bytes() + 1024) / static_cast<Index>(job.shared_bytes() + 1024), 2);
-  if (on_sm == 0) return false;
+  if (job.shared_bytes(ring_slots) > most_shared_bytes()) return false;
+  const Index on_sm = job.shared_bytes(ring_slots) <= shared_bytes_for_each(2) ? 2 : 1;
   // All blocks have about as many tiles.
-  const unsigned blocks = blocks_for(job.tiles, divide_up(job.tiles, on_sm * queue.sm_count()));
-  launch_kernel(queue, thin_product<T, W>, {blocks, block_threads, job.shared_bytes()}, job);
+  const Index tiles_each = divide_up(job.tiles, on_sm * queue.sm_count());
+  launch_kernel(queue, thin_product<T, W>,
+                {blocks_for(job.tiles, tiles_each), block_threads,
+                 static_cast<std::size_t>(job.shared_bytes(tiles_each))},
+                job);
   return true;
 }
 
@@ -390,7 +394,6 @@ bool try_launch(Queue& queue, const op::ThinProducts& products, const ThinViews&
   const DType stored = views.bs[0]->type;
   const auto weights_in_pack = static_cast<int>(pack_bytes / size_of(stored));
   bool fits = x.size(2) % weights_in_pack == 0 && x.stride(2) == 1 &&
-              x.layout.count() <= op::ThinProducts::most_elements &&
               packs_align(x.data, x.type, x.size(1) > 1 ? x.stride(1) : 0, pack) &&
               (views.gain == nullptr || packs_align(views.gain->data, x.type, 0, pack));
   for (const View* weights : std::span(views.bs).first(products.count)) {
@@ -398,6 +401,11 @@ bool try_launch(Queue& queue, const op::ThinProducts& products, const ThinViews&
            packs_align(weights->data, stored, weights->stride(2), weights_in_pack);
   }
   const auto launch = [&]<class T>(T) {
+    if (!op::ThinProducts::keeps_whole(x.size(1), x.size(2))) {
+      if constexpr (hopper::has_kernels<T, 64>)
+        return stored == x.type && hopper::try_thin_tiles<T>(queue, products, views);
+      return false;
+    }
     return stored == x.type ? launch_if_it_fits<T, T>(queue, products, views)
                             : launch_if_it_fits<T, std::uint8_t>(queue, products, views);
   };
@@ -417,7 +425,7 @@ bool try_thin_product(Queue& queue, const op::Matmul& matmul, std::span<const Vi
   const Index length = x.size(2);
   // cuBLASLt is faster where short rows would leave warps idle, or few columns would leave SMs so.
   // But it would need 8-bit weights widened first.
-  const bool pays = out.size(0) == 1 && out.size(1) <= op::ThinProducts::most_rows &&
+  const bool pays = out.size(0) == 1 && op::ThinProducts::keeps_whole(out.size(1), length) &&
                     ((length >= 1024 && out.size(2) >= length / 8) || weights.type != x.type);
   return pays && matmul.beta == 0 && matmul.alpha != 0 && is_half_type(x.type) &&
          out.type == x.type &&

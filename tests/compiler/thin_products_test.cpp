@@ -16,9 +16,17 @@ TEST_P(ThinProducts, ABlockIsThreeNodesThatAreAsExact) {
     return Tensors{linear(y, in[2], bias), linear(y, slice(in[3], 0, 0, 5)), linear(y, in[3]),
                    x + linear(gated, in[4], gain)};
   };
-  std::vector<std::array<std::int64_t, 3>> sizes{{1, 8, 8}, {3, 72, 40}, {16, 32, 24}};
+  std::vector<std::array<std::int64_t, 3>> sizes{
+      {1, 8, 8}, {3, 72, 40}, {16, 32, 24}, {17, 520, 512}};
   if (on_cuda())
-    sizes.insert(sizes.end(), {{1, 576, 1536}, {8, 2056, 3400}, {9, 4008, 1000}, {13, 1024, 4104}});
+    sizes.insert(sizes.end(), {{1, 576, 1536},
+                               {8, 2056, 3400},
+                               {9, 4008, 1000},
+                               {13, 1024, 4104},
+                               {64, 2048, 8192},
+                               {33, 4096, 1000},
+                               {50, 1096, 3000},
+                               {16, 1032, 8200}});
   for (const auto& [rows, width, hidden] : sizes) {
     for (const DType type : {DType::bf16, DType::f16}) {
       Tensors inputs = draw_inputs(
@@ -31,6 +39,24 @@ TEST_P(ThinProducts, ABlockIsThreeNodesThatAreAsExact) {
       // In f16, the norms stay apart.
       EXPECT_EQ(count_nodes(recorded.dump), type == DType::bf16 ? 3 : 5) << recorded.dump;
       EXPECT_TRUE(is_as_exact(recorded.results, block, inputs)) << rows << " x " << width;
+    }
+  }
+}
+
+TEST_P(ThinProducts, TakeActivationsAndAnyColumnsAlsoOnAShareOfTheCard) {
+  const Function layers = [](const Tensors& in) {
+    const Tensor added = slice(reshape(in[3], {-1}), 0, 1, (in[0].size(0) * in[2].count()) + 1);
+    return Tensors{linear(in[0], in[1], in[2], Activation::relu),
+                   linear(in[0], in[1], {}, Activation::gelu),
+                   linear(in[0] * 2, in[1], in[2]) + reshape(added, {in[0].size(0), -1})};
+  };
+  for (const bool split_sms : {false, true}) {
+    start({.workers = 4, .split_sms = split_sms && on_cuda()});
+    for (const auto& [rows, columns] : {std::pair(5, 131), {23, 131}, {64, on_cuda() ? 5001 : 3}}) {
+      const Tensors inputs = draw_inputs(
+          worker(), {{rows, 1032}, {columns, 1032}, {columns}, {rows + 1, columns}}, DType::bf16);
+      mul_(inputs[1], 0.03);
+      EXPECT_TRUE(is_as_exact(run_recorded(layers, inputs).results, layers, inputs)) << rows;
     }
   }
 }

@@ -1,5 +1,6 @@
-// Attention on the instructions that only sm_90 has. Each function returns false for another GPU,
-// and for tensors that bulk copies cannot read. They take f16 and bf16 heads of up to 128.
+// Attention and thin products on the instructions that only sm_90 has. Each function returns false
+// for another GPU, and for tensors that bulk copies cannot read. They take f16 and bf16, and heads
+// of up to 128.
 #pragma once
 
 #include <cuda.h>
@@ -36,6 +37,11 @@ struct Kernels {
   static bool try_runs(Queue& queue, const PagedHeads<T>& job, const SpanList& list,
                        const op::ViewsOf<op::PagedAttention>& views);
 };
+
+/// All its matrices have adjacent columns in whole aligned packs.
+template <class T>
+bool try_thin_tiles(Queue& queue, const op::ThinProducts& products,
+                    const op::ViewsOf<op::ThinProducts>& views);
 
 }  // namespace hopper
 }  // namespace troupe::detail::kernels

@@ -44,6 +44,7 @@ struct Instructions;
   template <>                                                           \
   struct Instructions<T, columns> {                                     \
     using OfRows = gmma::name##_SS<gmma::Major::K, gmma::Major::K>;     \
+    using OfHeldRows = gmma::name##_RS<gmma::Major::K, gmma::Major::K>; \
     using OfWeights = gmma::name##_RS<gmma::Major::K, gmma::Major::MN>; \
   }
 TROUPE_INSTRUCTIONS(Half, 64, MMA_64x64x16_F32F16F16);

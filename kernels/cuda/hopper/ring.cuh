@@ -21,6 +21,12 @@ struct GroupTiling : Tiling<T, Size, 4 * Groups, 1, Passing, Changes> {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
+__device__ __forceinline__ std::byte* swizzled_shared() {
+  // NOLINTNEXTLINE(*-avoid-c-arrays): CUDA's syntax
+  extern __shared__ __align__(1024) std::byte swizzled_memory[];
+  return swizzled_memory;
+}
+
 /// Starts to copy a box. The barrier counts its bytes.
 __device__ __forceinline__ void start_box(void* to, const CUtensorMap& map, Barrier& barrier,
                                           const std::array<int, 4>& at) {
@@ -60,7 +66,8 @@ class Ring {
   /// For the whole block. It touches only shared memory.
   __device__ __forceinline__ explicit Ring(int extra_bytes)
       : extra_bytes_(extra_bytes),
-        control_(*reinterpret_cast<Control*>(data() + tile_bytes + (Shape::stages * extra_bytes))) {
+        control_(*reinterpret_cast<Control*>(swizzled_shared() + tile_bytes +
+                                             (Shape::stages * extra_bytes))) {
     if (threadIdx.x <= Shape::stages) {
       control_.filled[threadIdx.x].init(1);
       control_.released[threadIdx.x] = 0;
@@ -69,12 +76,15 @@ class Ring {
     __syncthreads();
   }
 
-  __device__ __forceinline__ Own own(int number) const { return {data() + (number * Own::bytes)}; }
+  __device__ __forceinline__ Own own(int number) const {
+    return {swizzled_shared() + (number * Own::bytes)};
+  }
   __device__ __forceinline__ Other other(int step, int number) const {
-    return {data() + (OwnTiles * Own::bytes) + (((2 * stage_of(step)) + number) * Other::bytes)};
+    return {swizzled_shared() + (OwnTiles * Own::bytes) +
+            (((2 * stage_of(step)) + number) * Other::bytes)};
   }
   __device__ __forceinline__ std::byte* extra(int step) const {
-    return data() + tile_bytes + (stage_of(step) * extra_bytes_);
+    return swizzled_shared() + tile_bytes + (stage_of(step) * extra_bytes_);
   }
   __device__ __forceinline__ Barrier& barrier(int step) const {
     return control_.filled[stage_of(step)];
@@ -112,7 +122,7 @@ class Ring {
   __device__ __forceinline__ typename Shape::Rows end() const {
     static_assert(Shape::own * Shape::Rows::pitch <= tile_bytes);
     __syncthreads();
-    return typename Shape::Rows{data()}.from(Shape::warp_top());
+    return typename Shape::Rows{swizzled_shared()}.from(Shape::warp_top());
   }
 
  private:
@@ -156,11 +166,6 @@ class Ring {
 
   static __device__ __forceinline__ int stage_of(int step) {
     return static_cast<int>(static_cast<unsigned>(step) % Shape::stages);
-  }
-  static __device__ __forceinline__ std::byte* data() {
-    // NOLINTNEXTLINE(*-avoid-c-arrays): CUDA's syntax
-    extern __shared__ __align__(1024) std::byte swizzled_memory[];
-    return swizzled_memory;
   }
 
   int extra_bytes_, steps_ = 0;

@@ -91,7 +91,7 @@ Rewrite merge_with_product(const Match& match) {
   op::MergedMatmul merged{std::get<op::Matmul>(node->op), How};
   const auto own = named(merged.product, match.ops.at("op")->operands);
   if (merged.product.beta != 0 || own.out.layout.shape[0] != 1 ||
-      ThinNode::of(*match.ops.at("op")) || !is_half_type(own.out.type) ||
+      ThinNode::of(*match.ops.at("op"), *match.options) || !is_half_type(own.out.type) ||
       (How == MergedKind::gelu_grad && own.bias != nullptr))
     return std::nullopt;
   if (merged.writes_another()) {
@@ -116,7 +116,7 @@ Rewrite rectify_sum(const Match& match) {
 
 // The product with this name, if it is thin, and the match's result can take the place of its own.
 std::optional<ThinNode> thin_with_result(const Match& match, const char* name) {
-  std::optional<ThinNode> thin = ThinNode::of(*match.ops.at(name));
+  std::optional<ThinNode> thin = ThinNode::of(*match.ops.at(name), *match.options);
   if (!thin || !match.result().layout.contiguous() || match.result().type != thin->a.type)
     return std::nullopt;
   thin->outs[0] = in_place_of(thin->outs[0], match.result());
@@ -134,7 +134,7 @@ Rewrite add_to_thin_product(const Match& match) {
 
 Rewrite gate_thin_product(const Match& match) {
   std::optional<ThinNode> gate = thin_with_result(match, "gate");
-  const std::optional<ThinNode> gated = ThinNode::of(*match.ops.at("op"));
+  const std::optional<ThinNode> gated = ThinNode::of(*match.ops.at("op"), *match.options);
   if (!gate || !gated || gate->op.epilogue != op::Epilogue::none || !gate->try_join(*gated))
     return std::nullopt;
   gate->op.ending = ThinNode::Ending::gates;
@@ -365,14 +365,15 @@ std::vector<Pattern> make_patterns() {
   // clang-format on
 }
 
-std::optional<NodeRef> try_patterns(Graph& graph, RotaryTables& tables, NodeRef last,
-                                    bool& has_freed_values) {
+std::optional<NodeRef> try_patterns(Graph& graph, const CompileOptions& options,
+                                    RotaryTables& tables, NodeRef last, bool& has_freed_values) {
   static const std::vector<Pattern> patterns = make_patterns();
   for (const Pattern& pattern : patterns) {
     for (const bool swapped : {false, true}) {
       std::optional<Match> match = match_term(graph, pattern.term, last, swapped);
       if (!match) continue;
       match->rotary_tables = &tables;
+      match->options = &options;
       Rewrite node = pattern.rewrite(*match);
       if (!node || !has_separate_outputs(*node)) continue;
       const std::optional<NodeRef> merged = graph.replace(match->members, std::move(*node));
@@ -386,12 +387,13 @@ std::optional<NodeRef> try_patterns(Graph& graph, RotaryTables& tables, NodeRef 
 
 }  // namespace
 
-void match_patterns(Graph& graph, const CompileOptions& /*options*/) {
+void match_patterns(Graph& graph, const CompileOptions& options) {
   // Once a backward pass has no use for its forward pass's inner values, that can match too.
   for (bool has_freed_values = true; std::exchange(has_freed_values, false);) {
     RotaryTables tables(graph);
     for (auto node = graph.begin(); node != graph.end();) {
-      const std::optional<NodeRef> merged = try_patterns(graph, tables, node, has_freed_values);
+      const std::optional<NodeRef> merged =
+          try_patterns(graph, options, tables, node, has_freed_values);
       node = merged ? *merged : std::next(node);
     }
     if (has_freed_values) drop_dead_nodes(graph);

@@ -243,8 +243,8 @@ std::optional<NodeRef> try_way(Graph& graph, NodeRef first, const Way& way) {
 
 }  // namespace
 
-void merge_products(Graph& graph, const CompileOptions& /*options*/) {
-  merge_thin_products(graph);
+void merge_products(Graph& graph, const CompileOptions& options) {
+  merge_thin_products(graph, options);
   for (const Way& way : ways) {
     for (auto node = graph.begin(); node != graph.end(); ++node) {
       if (node->as<op::Matmul>() == nullptr) continue;

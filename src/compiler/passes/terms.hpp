@@ -4,6 +4,7 @@
 #include <map>
 #include <string_view>
 
+#include "compiler/graph/options.hpp"
 #include "compiler/passes/rotary.hpp"
 #include "kernels/formulas.hpp"
 
@@ -110,6 +111,7 @@ struct Match {
   bool has_kept = false;
   /// For a rewrite to use.
   RotaryTables* rotary_tables = nullptr;
+  const CompileOptions* options = nullptr;
   /// The values that go with the rewrite, and the reads that do not.
   std::vector<OperandRef> inner{}, inputs{};
   /// The reads that the term describes as ops' results. A member's other reads stay as they are.

@@ -8,12 +8,15 @@ namespace {
 
 // The kernel's warps share out each sum, and its blocks the columns. So very short sums or very few
 // columns suit it only where the matrix is small anyway.
-bool suits_thin_kernel(const NodeOperand& a, const NodeOperand& b) {
-  const Index length = b.layout.shape[1], columns = b.layout.shape[2];
-  return a.layout.shape[0] == 1 && a.layout.shape[1] <= op::ThinProducts::most_rows &&
-         a.layout.count() <= op::ThinProducts::most_elements && is_half_type(a.type) &&
-         a.layout.strides[2] == 1 && b.layout.strides[1] == 1 && length % 8 == 0 &&
-         (length >= 512 || columns <= 4096) && (columns >= length / 8 || length <= 4096);
+// The host's back end does as Hopper does, and so tests that.
+bool suits_thin_kernel(const NodeOperand& a, const NodeOperand& b, const CompileOptions& options) {
+  const Index rows = a.layout.shape[1], length = b.layout.shape[1], columns = b.layout.shape[2];
+  const bool has_tiles = (options.has_hopper_kernels || !options.is_on_gpu) && b.type == a.type &&
+                         rows <= op::ThinProducts::most_rows_on_hopper && length >= 512;
+  return a.layout.shape[0] == 1 && (op::ThinProducts::keeps_whole(rows, length) || has_tiles) &&
+         is_half_type(a.type) && a.layout.strides[2] == 1 && b.layout.strides[1] == 1 &&
+         length % 8 == 0 && (length >= 512 || columns <= 4096) &&
+         (columns >= length / 8 || length <= 4096);
 }
 
 std::optional<NodeRef> try_replacing(Graph& graph, const std::vector<NodeRef>& members,
@@ -24,18 +27,20 @@ std::optional<NodeRef> try_replacing(Graph& graph, const std::vector<NodeRef>& m
 
 OperandRef shared_input(NodeRef node, const ThinNode& thin) { return {node, thin.outs.size()}; }
 
-std::optional<NodeRef> try_next_sibling(Graph& graph, NodeRef node, ThinNode thin) {
+std::optional<NodeRef> try_next_sibling(Graph& graph, NodeRef node, ThinNode thin,
+                                        const CompileOptions& options) {
   const std::set<OperandRef>& uses = graph.uses_of(thin.a.buffer.id);
   auto use = uses.upper_bound({node, SIZE_MAX});
   for (std::size_t seen = 0; use != uses.end() && seen < Graph::reach; ++use, ++seen) {
-    const std::optional<ThinNode> other = ThinNode::of(*use->node);
+    const std::optional<ThinNode> other = ThinNode::of(*use->node, options);
     if (other && thin.try_join(*other)) return try_replacing(graph, {node, use->node}, thin);
   }
   return std::nullopt;
 }
 
 // In f16, x times the gain could overflow, or lose its small values.
-std::optional<NodeRef> try_norm(Graph& graph, NodeRef node, ThinNode thin) {
+std::optional<NodeRef> try_norm(Graph& graph, NodeRef node, ThinNode thin,
+                                const CompileOptions& /*options*/) {
   const std::optional<OperandRef> value = graph.producer(shared_input(node, thin));
   if (!value) return std::nullopt;
   const OperandRef made = *value;
@@ -59,13 +64,13 @@ std::optional<NodeRef> try_norm(Graph& graph, NodeRef node, ThinNode thin) {
 
 }  // namespace
 
-std::optional<ThinNode> ThinNode::of(const Node& node) {
+std::optional<ThinNode> ThinNode::of(const Node& node, const CompileOptions& options) {
   const auto* product = node.as<op::Matmul>();
   const auto* thin = node.as<op::ThinProducts>();
   if (product != nullptr) {
     const auto own = named(*product, node.operands);
     if (product->alpha == 0 || product->beta != 0 || own.out.type != own.a.type ||
-        !suits_thin_kernel(own.a, own.b))
+        !suits_thin_kernel(own.a, own.b, options))
       return std::nullopt;
   } else if (thin == nullptr) {
     return std::nullopt;
@@ -110,17 +115,23 @@ Node ThinNode::node() const {
   return result;
 }
 
-void merge_thin_products(Graph& graph) {
+void merge_thin_products(Graph& graph, const CompileOptions& options) {
   for (const auto attempt : {try_next_sibling, try_norm}) {
     for (auto node = graph.begin(); node != graph.end();) {
-      const std::optional<ThinNode> thin = ThinNode::of(*node);
-      const std::optional<NodeRef> merged = thin ? attempt(graph, node, *thin) : std::nullopt;
+      const std::optional<ThinNode> thin = ThinNode::of(*node, options);
+      const std::optional<NodeRef> merged =
+          thin ? attempt(graph, node, *thin, options) : std::nullopt;
       node = merged ? *merged : std::next(node);
     }
   }
   for (auto node = graph.begin(); node != graph.end(); ++node) {
-    std::optional<ThinNode> thin = ThinNode::of(*node);
-    if (!thin || (node->as<op::Matmul>() != nullptr && thin->a.layout.shape[2] < 1024)) continue;
+    std::optional<ThinNode> thin = ThinNode::of(*node, options);
+    if (!thin) continue;
+    // With nothing merged, cuBLASLt is as fast for short sums, and for more rows.
+    const Index rows = thin->a.layout.shape[1], length = thin->a.layout.shape[2];
+    if (node->as<op::Matmul>() != nullptr &&
+        (length < 512 || !op::ThinProducts::keeps_whole(rows, length)))
+      continue;
     thin->op.has_constant_weights =
         std::ranges::all_of(thin->bs, [&](const NodeOperand& b) { return graph.is_constant(b); });
     node->op = thin->op;

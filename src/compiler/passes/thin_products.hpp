@@ -2,6 +2,7 @@
 #pragma once
 
 #include "compiler/graph/graph.hpp"
+#include "compiler/graph/options.hpp"
 
 namespace troupe::detail {
 
@@ -9,7 +10,7 @@ struct ThinNode {
   using Ending = op::ThinProducts::Ending;
 
   /// Empty unless the node is such an op, or a product that suits one.
-  static std::optional<ThinNode> of(const Node& node);
+  static std::optional<ThinNode> of(const Node& node, const CompileOptions& options);
   /// Takes over the other's products, if both are `apart`, and they fit in one op.
   bool try_join(const ThinNode& other);
   Node node() const;
@@ -24,6 +25,6 @@ struct ThinNode {
 
 /// Makes one op of those that share their input, with the RMS norm before them if nothing else
 /// reads that. It also finds out which have constant weights.
-void merge_thin_products(Graph& graph);
+void merge_thin_products(Graph& graph, const CompileOptions& options);
 
 }  // namespace troupe::detail

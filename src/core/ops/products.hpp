@@ -65,9 +65,13 @@ struct MergedMatmul {
 /// has the operands of a `Matmul` with one batch and no beta. So few rows leave the
 /// time of a launch beside that of reading b, and a recorded program makes one launch of them all.
 struct ThinProducts {
-  static constexpr int most = 3, most_rows = 16;
-  /// Of a, which a GPU keeps in shared memory.
-  static constexpr Index most_elements = 1 << 16;
+  static constexpr int most = 3;
+  /// Whether a block of any GPU can keep all of a in its shared memory.
+  static constexpr bool keeps_whole(Index rows, Index length) {
+    return rows <= 16 && rows * length <= 1 << 16;
+  }
+  /// Another kernel takes any a with up to so many, if each b has its type.
+  static constexpr int most_rows_on_hopper = 64;
 
   enum class Ending : std::uint8_t {
     /// Each has an output.
