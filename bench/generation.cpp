@@ -1,6 +1,7 @@
 // Generation through the server, with random weights in bf16, beside the limits of the card: all
 // parts, or those that the arguments name. With --small, one small model stands for all, which is
-// enough to try it on the host. generation.py and torch_generation.py have the peers.
+// enough to try it on the host. generation.py, torch_generation.py and torch_batching.py have the
+// peers.
 #include <random>
 #include <set>
 #include <thread>
@@ -181,10 +182,13 @@ void measure_long_prompts(const RandomLlama& llama, std::int64_t length) {
     client.next();
     for (int token = 0; token < 20; ++token) usual.add(gap());
     double most = 0;
-    first.add(bench::seconds_of([&] {
-      const TokenStream other = server.submit(some_ids(length, round), {.max_tokens = 1});
-      while (!other.when_done().ready()) most = std::max(most, gap());
-    }));
+    const Clock::time_point start = Clock::now();
+    const TokenStream other = server.submit(some_ids(length, round), {.max_tokens = 1});
+    const std::jthread reader([&] {
+      other.get();
+      first.add(std::chrono::duration<double>(Clock::now() - start).count());
+    });
+    while (!other.when_done().ready()) most = std::max(most, gap());
     longest.add(most);
   }
   const Tensor tokens = llama.worker.upload(some_ids(length, 1), {1, length});

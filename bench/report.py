@@ -48,6 +48,7 @@ ONLY_PYTHON = {
 WITH_TORCH = ["small_ops", "train", "python", "kernels"]
 # These have peers of their own, which can read what the C++ program has printed.
 WITH_OWN_PEER = ["gpt", "resnet", "ops", "attention", "encoder", "generation"]
+MORE_PEERS = {"generation": ["batching"]}
 Row = dict[str, Any]
 
 
@@ -148,11 +149,11 @@ def main() -> None:
         if libtorch.exists() and not options.no_torch:
             rows += measure([str(libtorch)], failed, cases)
         if name in WITH_TORCH + WITH_OWN_PEER and not options.no_torch:
-            peer = Path(__file__).with_name(f"torch_{'peer' if name in WITH_TORCH else name}.py")
-            has_torch = importlib.util.find_spec("torch") is not None
-            theirs = (
-                measure([sys.executable, "-B", str(peer), name], failed, cases) if has_torch else []
-            )
+            peers = ["peer" if name in WITH_TORCH else name, *MORE_PEERS.get(name, [])]
+            theirs = []
+            for peer in peers if importlib.util.find_spec("torch") else []:
+                script = Path(__file__).with_name(f"torch_{peer}.py")
+                theirs += measure([sys.executable, "-B", str(script), name], failed, cases)
             rows += theirs
             if not theirs:
                 print(f"{name}: no figures for PyTorch; is it installed, with CUDA?")

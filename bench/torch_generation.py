@@ -1,10 +1,5 @@
-"""The peers of generation.cpp in PyTorch and in transformers. It reads that program's output."""
+"""A step of generation.cpp in PyTorch. It reads that program's output."""
 
-import importlib.util
-import os
-import random
-import sys
-import time
 from collections.abc import Callable
 
 import torch
@@ -14,8 +9,6 @@ from torch_inputs import Case, read_cases
 from torch_peer import as_graph, wall_seconds
 
 DEVICE = "cuda"
-# transformers is stopped then, so its time is at least what is reported.
-MOST_SECONDS = float(os.environ.get("TROUPE_BENCH_PATIENCE", "300"))
 Tensors = list[torch.Tensor]
 
 
@@ -101,34 +94,6 @@ def measure_decoding(case: Case) -> None:
     report(case["case"], "torch compiled graph", "us a step", samples)
 
 
-def measure_offline(case: Case) -> None:
-    import transformers
-
-    config = transformers.AutoConfig.for_model(**case["config"])
-    with torch.device(DEVICE):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    greedy = transformers.GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=1024)
-    pages = sum((prompt + answer) // 256 + 2 for prompt, answer in case["lengths"])
-    options = transformers.ContinuousBatchingConfig(num_blocks=pages, max_batch_tokens=2048)
-    with model.continuous_batching_context_manager(
-        greedy, continuous_batching_config=options
-    ) as manager:
-        start, left = time.perf_counter(), {}
-        for prompt, answer in case["lengths"]:
-            ids = random.choices(range(1000), k=prompt)
-            left[manager.add_request(ids, max_new_tokens=answer)] = answer
-        while left and time.perf_counter() < start + MOST_SECONDS:
-            result = manager.get_result(timeout=0.1)
-            if not manager.is_running():
-                raise RuntimeError("transformers has stopped before it has answered")
-            if result and len(result.generated_tokens) != left.pop(result.request_id):
-                raise RuntimeError(f"wrong result: an answer of transformers: {result.error}")
-        report("offline", "transformers", "s", [time.perf_counter() - start])
-        if left:
-            print(f"transformers was stopped with {len(left)} requests left", file=sys.stderr)
-            manager.stop(hard_stop=True)
-
-
 def main() -> None:
     if not torch.cuda.is_available():
         return
@@ -136,8 +101,6 @@ def main() -> None:
         with torch.no_grad():
             if case["case"].startswith("decoding"):
                 measure_decoding(case)
-            elif case["case"] == "offline" and importlib.util.find_spec("transformers"):
-                measure_offline(case)
 
 
 if __name__ == "__main__":
