@@ -1,8 +1,8 @@
 """The offline work of generation.cpp, with transformers' continuous batching.
 
-Its CUDA graphs and its fast steps need the package flash-attn, which has to be built from source. So it is
-given the FlashAttention kernels inside PyTorch in that package's place. Those cannot follow a table
-of pages, so each request has one page, which holds all its tokens.
+Its CUDA graphs and its fast steps need the package flash-attn, which has to be built from source.
+So it is given the FlashAttention kernels inside PyTorch in that package's place. Those cannot
+follow a table of pages, so each request has one page, which holds all its tokens.
 """
 
 import importlib.machinery
