@@ -29,9 +29,9 @@ void step_once(DataParallel& trainer) {
   trainer.step(shard(trainer.group(), {trainer.group().workers()[0].zeros({4})}), 1);
 }
 
-TROUPE_BACKEND_SUITE(Rules);
+TROUPE_BACKEND_SUITE(UpdateRules);
 
-TEST_P(Rules, OneOfWholeParametersGivesOneWorkersStateOnAnyLayout) {
+TEST_P(UpdateRules, OneOfWholeParametersGivesOneWorkersStateOnAnyLayout) {
   const Group world = start({.workers = 4}).world();
   const auto check = [&](const Group& group, DataParallelOptions layout) {
     layout.groups = {
@@ -49,7 +49,7 @@ TEST_P(Rules, OneOfWholeParametersGivesOneWorkersStateOnAnyLayout) {
   });
 }
 
-TEST_P(Rules, OneThatChangesIsCalledAtEachStepAndMayThrow) {
+TEST_P(UpdateRules, OneThatChangesIsCalledAtEachStepAndMayThrow) {
   for (const bool recorded : {false, true}) {
     double size = 1;
     int calls_until_it_throws = -1;
@@ -82,7 +82,7 @@ TEST_P(Rules, OneThatChangesIsCalledAtEachStepAndMayThrow) {
   }
 }
 
-TEST_P(Rules, OneThatWouldGoWrongInSilenceIsRefused) {
+TEST_P(UpdateRules, OneThatWouldGoWrongInSilenceIsRefused) {
   const auto make = [&](const OptimizerRule& rule) {
     return summing_trainer(runtime().world(), {.optimizer = rule});
   };
@@ -118,7 +118,7 @@ TEST_P(Rules, OneThatWouldGoWrongInSilenceIsRefused) {
                   "list it first");
 }
 
-TEST_P(Rules, MuonMovesEachSingularValueAboutAlike) {
+TEST_P(UpdateRules, MuonMovesEachSingularValueAboutAlike) {
   const Tensor gradient = worker().upload(std::array<float, 6>{100, 0, 0, 10, 0, 0}, {3, 2});
   for (const Tensor& each : {gradient, transpose(gradient)}) {
     Optimizer optimizer({{"w", worker().zeros(each.shape())}}, {.optimizer = Muon{}});
@@ -131,7 +131,7 @@ TEST_P(Rules, MuonMovesEachSingularValueAboutAlike) {
   }
 }
 
-TEST_P(Rules, TheAverageStartsFromTheFirstStepAndIsSaved) {
+TEST_P(UpdateRules, TheAverageStartsFromTheFirstStepAndIsSaved) {
   const DataParallelOptions plain{.optimizer = Sgd{.momentum = 0}};
   DataParallelOptions options = plain;
   options.average_decay = 0.75;
@@ -152,7 +152,7 @@ TEST_P(Rules, TheAverageStartsFromTheFirstStepAndIsSaved) {
   EXPECT_REJECTED(without.averaged_weights(), "average_decay");
 }
 
-TEST_P(Rules, ACheckpointKnowsEachParametersRule) {
+TEST_P(UpdateRules, ACheckpointKnowsEachParametersRule) {
   const Scratch folder;
   const auto with = [&](const OptimizerRule& rule) {
     return summing_trainer(worker(), {.groups = {{.names = {"a"}, .optimizer = rule}}});
