@@ -33,7 +33,7 @@ class ThinGroup : ThinPlace<T, Parts> {
   }
 
   __device__ __forceinline__ void multiply_all(ThinSums& sums) const {
-    if (copies_) cute::prefetch_tma_descriptor(map_);
+    if (copies_) asm volatile("prefetch.tensormap [%0];" ::"l"(map_) : "memory");
     if (warp_ >= 2 || !job.has_constant_weights) await_predecessor();
     for (int number = group_; number < stages; number += 2) start_copy(number);
     await_predecessor();
