@@ -174,6 +174,12 @@ struct LanguageModel::State {
   /// Throws unless they are this model's. Others `may_be_beside` them, under other prefixes.
   void check_weights(const Weights& weights, bool may_be_beside = false) const {
     NamedTensors unused = weights.all();
+    for (const auto& [name, tensor] : unused) {
+      if (model.lora && name.starts_with(Llama::alpha_prefix) && name != model.alpha_mark())
+        refuse_for_model(fmt::format(
+            "the adapters were made with an alpha of {}, but with_lora has been given {}",
+            name.substr(Llama::alpha_prefix.size()), model.lora.value_or(LoraOptions()).alpha));
+    }
     for (const auto& [name, shape, split, is_adapter] : model.weights(1)) {
       if (weights[name].shape() != shape || !is_floating(weights[name].dtype()))
         refuse_for_model(fmt::format("{} is {}{}, but must be floats of {}", name,

@@ -85,7 +85,7 @@ std::vector<Llama::Weight> Llama::weights(int workers) const {
 }
 
 std::string Llama::alpha_mark() const {
-  return fmt::format("model.norm.lora_alpha={}", lora ? lora->alpha : 0);
+  return fmt::format("{}{}", alpha_prefix, lora ? lora->alpha : 0);
 }
 
 bool Llama::has_adapter(std::string_view product) const {

@@ -37,6 +37,7 @@ struct Llama {
   bool has_adapter(std::string_view product) const;
   /// The name of an empty weight. So weights or a checkpoint of another alpha do not fit.
   std::string alpha_mark() const;
+  static constexpr std::string_view alpha_prefix = "model.norm.lora_alpha=";
   double adapter_scale() const { return lora ? lora->alpha / static_cast<double>(lora->rank) : 0; }
   /// Undefined if they are not scaled.
   Tensor frequencies(const Group& group) const;

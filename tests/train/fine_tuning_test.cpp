@@ -178,7 +178,7 @@ TEST_P(FineTuning, AdaptersLearnTheSameFromPackedRowsOnAnyLayoutAndMerge) {
   EXPECT_FAILS(file, model.save_adapters(folder / "merged", got), "a folder each");
   EXPECT_REJECTED(base.with_lora({.targets = {"query"}}), "no product query", "q_proj");
   EXPECT_REJECTED(base.with_lora({.rank = 2, .alpha = 3}).save(folder / "other", got),
-                  "lora_alpha=3");
+                  "made with an alpha of", "given 3");
 }
 
 TEST_P(FineTuning, ABatchInAnotherFormIsAnError) {
