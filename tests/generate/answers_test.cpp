@@ -94,6 +94,57 @@ TEST_P(Answers, AreRightWhereTheValuesAreAlsoTheTurnedOrNormalisedKeys) {
   }
 }
 
+// Its kernels overlap, as a real model's do. All layers have the same weights.
+Tensor crowd_logits(const Weights& w, const Tensor& tokens, const TokenContext& context) {
+  Tensor x = gather_rows(w["table"], tokens);
+  for (int layer = 0; layer < 3; ++layer) {
+    Tensor y = rms_norm(x, w["gain"]);
+    const auto heads = [&](const char* name) {
+      return reshape(linear(y, w[name]), {1, x.size(1), -1, 64});
+    };
+    const Tensor q = heads("q"), k = heads("k"), v = heads("v");
+    y = context.attend(layer, rotary(q, context.positions()), rotary(k, context.positions()), v);
+    x = x + linear(reshape(y, x.shape()), w["out"]);
+    y = rms_norm(x, w["gain"]);
+    x = x + linear(silu(linear(y, w["q"])) * linear(y, w["out"]), w["out"]);
+  }
+  return linear(rms_norm(context.needed(x), w["gain"]), w["head"]);
+}
+
+TEST_P(Answers, OfACrowdInBf16AreAsLikelyAsTheWholeSequenceSays) {
+  if (!on_cuda()) GTEST_SKIP() << "it is for the GPU's kernels";
+  NamedTensors narrow{{"gain", worker().random({512}, Normal{1, 0.1}, DType::bf16)},
+                      {"table", worker().random({99, 512}, Normal{}, DType::bf16)}},
+      wide;
+  for (const auto& [name, rows] :
+       {std::pair("q", 512), {"k", 128}, {"v", 128}, {"out", 512}, {"head", 99}})
+    narrow[name] = worker().random({rows, 512}, Normal{0, 0.05}, DType::bf16);
+  for (const auto& [name, weight] : narrow) wide[name] = cast(weight, DType::f32);
+  const GenerationServer server({worker()}, narrow, crowd_logits,
+                                {.max_length = 2048, .cache_tokens = 32'768});
+  std::vector<std::pair<Ids, TokenStream>> requests;
+  for (int i = 0; i < 80; ++i) {
+    Ids prompt(i % 20 == 0 ? 1010 + (10 * i) : 1 + (i * 37 % 200));
+    for (int at = 0; at < std::ssize(prompt); ++at) prompt[at] = (at * at + (i % 3)) % 99;
+    requests.emplace_back(
+        prompt,
+        server.submit(prompt, {.max_tokens = 100 - i, .seed = i, .log_probabilities = true}));
+  }
+  for (auto& [ids, stream] : requests) {
+    const Ids answer = stream.get();
+    ids.insert(ids.end(), answer.begin(), answer.end() - 1);
+    const std::int64_t length = std::ssize(ids), count = std::ssize(answer);
+    const Tensor tokens = worker().upload(ids, {1, length});
+    const Tensor logits = select(crowd_logits(wide, tokens, TokenContext(tokens)), 0, 0);
+    const Tensor losses =
+        cross_entropy(slice(logits, 0, length - count, length), worker().upload(answer, {count}))
+            .loss;
+    EXPECT_THAT(floats(losses + worker().upload(stream.log_probabilities(), {count})),
+                testing::Each(testing::FloatNear(0, 0.1F)))
+        << length;
+  }
+}
+
 TEST_P(Answers, OfASeedDependOnNoOtherRequest) {
   const SmallLlama llama;
   const GenerationServer server(runtime().workers(), llama.open(),
