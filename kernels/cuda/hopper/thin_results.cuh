@@ -18,7 +18,7 @@ class ThinResults : ThinPlace<T, Parts> {
   __device__ __forceinline__ void expect_others() const {
     if constexpr (Parts > 1) {
       control().has_results.init(1);
-      control().has_results.arrive_and_expect_tx(Parts * bytes_for(part()));
+      control().has_results.arrive_and_expect_tx((Parts - 1) * bytes_for(part()));
       cutlass::arch::fence_barrier_init();
     }
   }
@@ -58,8 +58,12 @@ class ThinResults : ThinPlace<T, Parts> {
   static __device__ __forceinline__ float* own_sums(int row) {
     return reinterpret_cast<float*>(swizzled_shared()) + (row * pitch);
   }
+  static __device__ __forceinline__ float* inbox(int sender) {
+    return own_sums(rows + (sender * rows_each));
+  }
+  /// Of the rows that this part finishes.
   static __device__ __forceinline__ float* sums_from(int other, int row) {
-    return own_sums(Parts == 1 ? row : rows + (other * rows_each) + row);
+    return (other == part() ? own_sums(other * rows_each) : inbox(other)) + (row * pitch);
   }
   /// Those that this part finishes.
   __device__ __forceinline__ int rows_for(int other) const {
@@ -99,13 +103,13 @@ class ThinResults : ThinPlace<T, Parts> {
   __device__ __forceinline__ void send_rows() const {
     cute::cluster_wait();
     if (const int other = Place::warp();
-        other < Parts && rows_for(other) > 0 && lane_number() == 0) {
+        other < Parts && other != part() && rows_for(other) > 0 && lane_number() == 0) {
       const auto there = [&](const void* own) {
         return cute::set_block_rank(cute::cast_smem_ptr_to_uint(own), other);
       };
       asm volatile(
           "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
-          "[%3];" ::"r"(there(sums_from(part(), 0))),
+          "[%3];" ::"r"(there(inbox(part()))),
           "r"(cute::cast_smem_ptr_to_uint(own_sums(other * rows_each))), "r"(bytes_for(other)),
           "r"(there(&control().has_results))
           : "memory");
