@@ -7,10 +7,10 @@
 // slices that it has copied, so the block meets only to add up a tile's sums.
 //
 // The weights have the type `W`: that of x, or bytes of e4m3, which are widened in registers.
+#include "kernels/cuda/finish_thin.cuh"
 #include "kernels/cuda/float8_pairs.cuh"
 #include "kernels/cuda/hopper/launch.hpp"
 #include "kernels/cuda/tensor_cores.cuh"
-#include "kernels/cuda/thin_result.cuh"
 
 namespace troupe::detail::kernels {
 namespace {

@@ -125,7 +125,7 @@ TEST_P(Answers, OfACrowdInBf16AreAsLikelyAsTheWholeSequenceSays) {
   std::vector<std::pair<Ids, TokenStream>> requests;
   for (int i = 0; i < 80; ++i) {
     Ids prompt(i % 20 == 0 ? 1010 + (10 * i) : 1 + (i * 37 % 200));
-    for (int at = 0; at < std::ssize(prompt); ++at) prompt[at] = (at * at + (i % 3)) % 99;
+    for (int at = 0; at < std::ssize(prompt); ++at) prompt[at] = ((at * at) + (i % 3)) % 99;
     requests.emplace_back(
         prompt,
         server.submit(prompt, {.max_tokens = 100 - i, .seed = i, .log_probabilities = true}));

@@ -35,7 +35,8 @@ class ThinGroup : ThinPlace<T, Parts> {
   __device__ __forceinline__ void multiply_all(ThinSums& sums) const {
     if (copies_) asm volatile("prefetch.tensormap [%0];" ::"l"(map_) : "memory");
     if (warp_ >= 2 || !job.has_constant_weights) await_predecessor();
-    for (int number = group_; number < stages; number += 2) start_copy(number);
+#pragma unroll
+    for (int first = 0; first < stages; first += 2) start_copy(first + group_);
     await_predecessor();
 #pragma unroll 1
     for (int number = group_; number < count_; number += 2) {

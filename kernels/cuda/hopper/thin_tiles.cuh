@@ -3,8 +3,8 @@
 
 #include <cute/arch/cluster_sm90.hpp>
 
+#include "kernels/cuda/finish_thin.cuh"
 #include "kernels/cuda/hopper/ring.cuh"
-#include "kernels/cuda/thin_result.cuh"
 
 namespace troupe::detail::kernels::hopper {
 
